@@ -1,0 +1,131 @@
+//! Cutting work into tiles, and running them on torch's own threads.
+//!
+//! After each matrix product torch's OpenMP workers spin for a while, and a second pool would have to fight
+//! them for the cores. So tiles run on that same pool when the process has one, else on scoped threads.
+
+use crate::vector::LANES;
+use ndarray::{ArrayViewMut, Axis, RemoveAxis};
+use std::ffi::{c_uint, c_void};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{LazyLock, Mutex};
+
+/// Below this many elements for each, waking a thread costs more than it saves.
+const ELEMENTS_PER_THREAD: usize = 8192;
+
+/// How a (batch, time, channels) problem is divided.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    batch: usize,
+    channels: usize,
+    width: usize,
+    pub threads: usize,
+}
+
+impl Tiling {
+    /// Tiles as wide as `widest` allows, since long rows stream best, but enough of them for all threads.
+    pub fn new((batch, time, channels): (usize, usize, usize), widest: usize, threads: usize) -> Self {
+        let threads = threads.min(batch * time * channels / ELEMENTS_PER_THREAD).max(1);
+        let balanced = |cuts: &usize| (batch * cuts).is_multiple_of(threads) || batch * cuts >= 8 * threads;
+        let cuts = (channels.div_ceil(widest).max(1)..).find(balanced).expect("the range is endless");
+        let width = channels.div_ceil(cuts).next_multiple_of(LANES).max(LANES);
+        Self { batch, channels, width, threads }
+    }
+
+    /// The sequence and the channels of each tile.
+    pub fn tiles(self) -> impl Iterator<Item = (usize, Range<usize>)> + Send {
+        let Self { batch, channels, width, .. } = self;
+        (0..batch).flat_map(move |sequence| {
+            (0..channels).step_by(width).map(move |start| (sequence, start..channels.min(start + width)))
+        })
+    }
+
+    /// Each tile's part of an output whose first axis is the batch and whose last is the channels.
+    pub fn split<T: Send, D: RemoveAxis>(
+        self,
+        output: ArrayViewMut<'_, T, D>,
+    ) -> impl Iterator<Item = ArrayViewMut<'_, T, D::Smaller>> + Send {
+        let last = Axis(output.ndim() - 2);
+        output.into_outer_iter_mut().flat_map(move |rows| {
+            let mut rest = Some(rows);
+            std::iter::from_fn(move || {
+                let rows = rest.take().filter(|rows| rows.len_of(last) > 0)?;
+                let width = self.width.min(rows.len_of(last));
+                let (tile, others) = rows.split_at(last, width);
+                rest = Some(others);
+                Some(tile)
+            })
+        })
+    }
+}
+
+type OpenMpParallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
+
+static OPENMP: LazyLock<Option<OpenMpParallel>> = LazyLock::new(|| {
+    // SAFETY: this is GOMP_parallel's signature in the GNU, LLVM and Intel runtimes, none of which unloads.
+    #[cfg(unix)]
+    return unsafe { libloading::os::unix::Library::this().get(b"GOMP_parallel").ok().map(|symbol| *symbol) };
+    #[cfg(not(unix))]
+    None
+});
+
+/// Calls `worker`, which must not panic, once on each of `threads` threads, this one included.
+fn fork(threads: usize, worker: &(dyn Fn() + Sync)) {
+    extern "C" fn enter(worker: *mut c_void) {
+        // SAFETY: `fork` passes a pointer to its own argument and does not return until every thread has.
+        unsafe { (*worker.cast::<&(dyn Fn() + Sync)>())() }
+    }
+    match *OPENMP {
+        // SAFETY: see `enter`.
+        Some(parallel) => unsafe { parallel(enter, (&raw const worker).cast_mut().cast(), threads as _, 0) },
+        None => std::thread::scope(|scope| {
+            for _ in 1..threads {
+                scope.spawn(worker);
+            }
+            worker();
+        }),
+    }
+}
+
+/// Runs `work` on every task; each thread takes the next one when it is free.
+pub fn for_each<T>(threads: usize, tasks: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+    if threads <= 1 {
+        return tasks.for_each(work);
+    }
+    let (tasks, failure) = (Mutex::new(tasks), Mutex::new(None));
+    fork(threads, &|| {
+        let queue = std::iter::from_fn(|| tasks.lock().ok()?.next());
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| queue.for_each(&work))) {
+            *failure.lock().expect("nothing panics under this lock") = Some(panic);
+        }
+    });
+    if let Ok(Some(panic)) = failure.into_inner() {
+        resume_unwind(panic);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ndarray::Array3;
+
+    #[test]
+    fn tiles_cover_each_element_once_in_the_order_of_split() {
+        for (shape, threads) in [((3, 700, 37), 2), ((1, 900, 1000), 7), ((5, 1, 1), 4), ((0, 4, 4), 2)] {
+            let tiling = Tiling::new(shape, 512, threads);
+            let mut seen = Array3::<usize>::zeros(shape);
+            let tasks = tiling.tiles().zip(tiling.split(seen.view_mut()));
+            for_each(tiling.threads, tasks, |((sequence, channels), mut part)| {
+                part.indexed_iter_mut()
+                    .for_each(|((_, c), x)| *x += 1 + 1000 * sequence + channels.start + c);
+            });
+            assert_eq!(seen, Array3::from_shape_fn(shape, |(sequence, _, c)| 1 + 1000 * sequence + c));
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "task 3")]
+    fn a_panic_reaches_the_caller() {
+        for_each(2, 0..8, |task| assert!(task != 3, "task 3"));
+    }
+}
