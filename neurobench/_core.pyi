@@ -1,0 +1,52 @@
+"""The Rust kernels. Results are written in place; bfloat16 arrays are passed as uint16."""
+
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+
+CHUNK: int
+
+def scan_forward(decay: _Array, update: _Array, initial: _Array, states: _Array, threads: int) -> None: ...
+def scan_backward(
+    decay: _Array,
+    initial: _Array,
+    states: _Array,
+    grad_states: _Array,
+    grad_decay: _Array,
+    grad_update: _Array,
+    grad_initial: _Array,
+    threads: int,
+) -> None: ...
+def bank_forward(
+    projected: _Array,
+    parameters: _Array,
+    reset: _Array,
+    probability: float,
+    seed: _Array,
+    initial: _Array,
+    hidden: _Array,
+    checkpoints: _Array,
+    last: _Array,
+    threads: int,
+) -> None: ...
+def bank_backward(
+    projected: _Array,
+    parameters: _Array,
+    reset: _Array,
+    probability: float,
+    seed: _Array,
+    checkpoints: _Array,
+    grad_hidden: _Array,
+    grad_last: _Array,
+    grad_projected: _Array,
+    grad_parameters: _Array,
+    grad_initial: _Array,
+    threads: int,
+) -> None: ...
+def softmax_forward(reach: _Array, probability: float, seed: _Array, scores: _Array, threads: int) -> None: ...
+def softmax_backward(
+    reach: _Array, probability: float, seed: _Array, scores: _Array, grads: _Array, threads: int
+) -> None: ...
+def drop_out(input: _Array, probability: float, seed: _Array, output: _Array, threads: int) -> None: ...
