@@ -1,0 +1,268 @@
+"""The panels in headless Chromium, against a real JupyterLab on the loopback interface."""
+
+import json
+import os
+import re
+
+import pytest
+from helpers import TINY, cli, words
+from playwright.sync_api import expect
+
+import neurobench as nb
+from neurobench.bench.browser import ask_kernel, chromium, lab_server, run_notebook, write_notebook
+from neurobench.experiments.study import Study
+from neurobench.reports import neurons
+from neurobench.reports.page import Report
+from neurobench.widgets.explorer import PARTS
+
+PROMPT = "Ada had a ball at the barn. They sang a song."
+HOSTILE = "</script><img src=x onerror=window.ran=1>"
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    try:
+        with chromium() as started:
+            yield started
+    except nb.NeurobenchError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def run(tiny, folder):
+    """Its tokenizer has one token that is a whole attack."""
+    from neurobench.data.tokenizer import byte_tokenizer
+
+    (tokenizer := byte_tokenizer().backend).add_tokens([HOSTILE])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    cfg = tiny.override({"data.tokenizer": folder / "tokenizer.json"})
+    nb.train(cfg.override({"model.bank": "stateful"}), folder / "runs/other", progress=False)
+    return nb.train(cfg, folder / "runs/first", progress=False)
+
+
+@pytest.fixture(scope="module")
+def address(folder):
+    with lab_server(folder) as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser.new_page(viewport={"width": 1400, "height": 1400}), []
+    page.on("pageerror", lambda error: errors.append(error) if re.search("blob:|file:", error.stack or "") else None)
+    yield page
+    assert not errors and page.evaluate("window.ran") is None
+    page.close()
+
+
+@pytest.fixture
+def notebook(page, address, folder, run, request):
+    def start(source):
+        name = write_notebook(
+            folder / f"{request.node.name}.ipynb", [f"import neurobench as nb\npanel = {source}\npanel"]
+        )
+        run_notebook(page, address.format(name))
+        expect(page.locator(".neurobench[data-drawn]").first).to_be_visible(timeout=60_000)
+        return page.locator(".neurobench")
+
+    return start
+
+
+def cell(panel, token, row, tokens, rows):
+    box = json.loads(panel.locator(".heatmap").get_attribute("data-box"))
+    return {"x": box["x"] + (token + 0.5) / tokens * box["w"], "y": box["y"] + (row + 0.5) / rows * box["h"]}
+
+
+def assert_shows(panel, traced, layer, signal, cursor, picked):
+    """The cursor, the picked neurons' values, the loss and the prediction are those of `traced`."""
+    expect(panel).to_have_attribute("data-drawn", f"{layer}/{signal}")
+    expect(panel).to_have_attribute("data-cursor", str(cursor))
+    assert panel.locator(".strip .current").text_content() == traced.tokens[cursor]
+    shown = [float(text) for text in panel.locator(".legend output").all_text_contents()]
+    assert shown == pytest.approx(traced[layer, signal][cursor, picked].tolist(), rel=6e-3)
+    assert float(panel.locator(".readout").text_content().split()[-1]) == pytest.approx(
+        traced.loss[cursor].item(), rel=6e-3
+    )
+    percents = [float(text.split()[-1].rstrip("%")) for text in panel.locator(".next output").all_text_contents()]
+    assert max(percents) == pytest.approx(100 * traced.next_tokens(cursor).probability.iloc[0], abs=0.06)
+
+
+def test_scrub_pick_switch_and_intervene(page, notebook, run):
+    panel, traced = notebook(f"nb.explore('runs/first', {PROMPT!r}, sort='index')"), nb.trace(run, PROMPT)
+    heatmap, length = panel.locator(".heatmap canvas"), len(PROMPT)
+    heatmap.click(position=cell(panel, 7, 40, length, 64))
+    heatmap.click(position=cell(panel, 9, 3, length, 64), modifiers=["Shift"])
+    assert_shows(panel, traced, 0, "state", 9, [40, 3])
+    assert float(panel.locator(".tip").text_content().split()[-1]) == pytest.approx(
+        traced[0, "state"][9, 3].item(), rel=6e-3
+    )
+    expect(panel.locator(".card .contexts li")).to_have_count(5)
+    cost = nb.analysis.ablate_neurons(run, 0, [3], max_tokens=8192).cost[3]
+    assert float(panel.locator(".card dd").last.text_content().split()[0]) == pytest.approx(cost, rel=6e-3, abs=1e-6)
+
+    for key in ("ArrowRight", "ArrowRight", "ArrowLeft"):
+        page.keyboard.press(key)
+    assert_shows(panel, traced, 0, "state", 10, [40, 3])
+    heatmap.drag_to(
+        heatmap, source_position=cell(panel, 2, 9, length, 64), target_position=cell(panel, 30, 9, length, 64)
+    )
+    assert_shows(panel, traced, 0, "state", 30, [40, 3])
+    panel.get_by_label("cursor").fill("42")
+    panel.get_by_label("play").click()
+    assert_shows(panel, traced, 0, "state", 44, [40, 3])
+
+    panel.get_by_label("layer").select_option("1")
+    assert_shows(panel, traced, 1, "state", 44, [40, 3])
+    panel.locator(".strip span").nth(12).click()
+    panel.get_by_label("intervention").select_option("clamp")
+    panel.get_by_label("clamp to").fill("3")
+    panel.get_by_role("button", name="Apply").click()
+    effect = nb.intervene(run, PROMPT, nb.Intervention("clamp", 1, [40, 3], 12, 3))
+    expect(panel.locator(".effect")).to_contain_text("total loss")
+    assert float(panel.locator(".effect").text_content().split()[-2]) == pytest.approx(effect.loss_change, rel=6e-3)
+    panel.get_by_label("cursor").fill("20")
+    assert_shows(panel, effect.after, 1, "state", 20, [40, 3])
+    panel.get_by_label("show the difference").check()
+    assert float(panel.locator(".legend output").first.text_content()) == pytest.approx(
+        3 - traced[1, "state"][20, 40].item(), rel=6e-3
+    )
+    panel.get_by_role("button", name="Clear").click()
+    expect(panel.locator(".effect")).to_contain_text("Acts at the cursor")
+
+    panel.get_by_label("checkpoint").select_option("4")
+    panel.get_by_label("signal").select_option("decay")
+    assert_shows(panel, nb.trace(run, PROMPT, step=4), 1, "decay", 20, [40, 3])
+
+
+def test_the_heatmap_is_sorted_zooms_and_has_the_right_colours(page, notebook, run):
+    panel, decay = notebook(f"nb.explore('runs/first', {PROMPT!r}, signal='decay')"), nb.trace(run, PROMPT)[0, "decay"]
+    heatmap, length = panel.locator(".heatmap canvas"), len(PROMPT)
+    for sort, key in {"half-life": decay.log().mean(0), "selectivity": decay.std(0)}.items():
+        panel.get_by_label("sort").select_option(sort)
+        heatmap.hover(position=cell(panel, 5, 1, length, 64))
+        expect(panel.locator(".tip")).to_contain_text(f"neuron {key.argsort(descending=True)[1]} ")
+    panel.get_by_label("sort").select_option("index")
+    pixel = "(canvas, {x, y}) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
+    for place, colour in ((decay.argmax(), [253, 231, 37]), (decay.argmin(), [68, 1, 84])):
+        assert heatmap.evaluate(pixel, cell(panel, *divmod(int(place), 64), length, 64)) == colour
+    panel.get_by_label("zoom in on neurons").click()
+    heatmap.hover(position=cell(panel, 5, 0, length, 32))
+    expect(panel.locator(".tip")).to_contain_text(re.compile("neuron 1[67] "))
+
+
+def test_scrubbing_sends_nothing_and_the_selection_is_shared_with_python(page, notebook, run):
+    sent = []
+    page.on(
+        "websocket",
+        lambda socket: socket.on("framesent", lambda frame: b"comm_msg" in bytes(frame) and sent.append(frame)),
+    )
+    panel = notebook(f"nb.explore('runs/first', {PROMPT!r})")
+    sent.clear()
+    scrub = "(slider) => [...Array(30).keys()].map((t) => { slider.value = t; slider.dispatchEvent(new Event('input'));"
+    assert panel.get_by_label("cursor").evaluate(
+        scrub + "return +slider.closest('.neurobench').dataset.cursor; })"
+    ) == list(range(30))
+    page.wait_for_timeout(1000)
+    assert len(sent) == 1 and ask_kernel(page, "panel.cursor") == 29, "one message, after the cursor has come to rest"
+    ask_kernel(page, "0", "panel.layer, panel.neurons, panel.cursor = 1, [5], 8")
+    assert_shows(panel, nb.trace(run, PROMPT), 1, "state", 8, [5])
+
+
+def test_bad_input_gives_a_message_and_the_panel_goes_on(page, notebook, run):
+    panel = notebook(f"nb.explore('runs/first', {PROMPT!r}, neurons=[2], cursor=3)")
+    message, prompt = panel.locator(".message"), panel.get_by_label("prompt")
+    for text, expected in (("", "the prompt is empty"), ("a" * 3000, "has 3,000 tokens")):
+        prompt.fill(text)
+        prompt.press("Enter")
+        expect(message).to_contain_text(expected)
+        expect(prompt).to_have_value(text)
+    panel.get_by_label("neurons", exact=True).fill("64")
+    panel.get_by_label("neurons", exact=True).press("Enter")
+    expect(message).to_contain_text("from 0 to 63")
+    for code, expected in {
+        "layer = 7": "no layer 7",
+        "cursor = 999": "no token 999",
+        "checkpoint = 5": "no checkpoint",
+    }.items():
+        ask_kernel(page, "0", f"panel.{code}")
+        expect(message).to_contain_text(expected)
+    assert_shows(panel, nb.trace(run, PROMPT), 0, "state", 3, [2])
+
+    prompt.fill(f"Ben{HOSTILE} sat")
+    prompt.press("Enter")
+    expect(message).to_be_hidden()
+    assert_shows(panel, nb.trace(run, f"Ben{HOSTILE} sat"), 0, "state", 3, [2])
+    assert panel.locator(".strip .current").text_content() == HOSTILE and panel.locator("img").count() == 0
+
+    page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+    expect(panel).to_have_class(re.compile("dark"))
+
+
+def test_two_runs_side_by_side_share_cursor_and_prompt(page, notebook, run):
+    left, right = notebook(f"nb.explore(['runs/first', 'runs/other'], {PROMPT!r}, neurons=[1])").all()
+    right.get_by_label("prompt").fill("Gus had a top")
+    right.get_by_label("prompt").press("Enter")
+    expect(left.locator(".strip span")).to_have_count(13)
+    left.get_by_label("cursor").fill("6")
+    for panel, path in ((left, run.path), (right, run.path.with_name("other"))):
+        assert_shows(panel, nb.trace(path, "Gus had a top"), 0, "state", 6, [1])
+
+
+def test_the_training_panel_follows_a_job_and_the_table_lists_it(page, notebook, tiny, folder):
+    panels = notebook("__import__('ipywidgets').VBox([nb.watch('runs/job'), table := nb.browse('runs')])")
+    expect(panels.first).to_contain_text("Waiting for a run")
+    assert cli("train", *words(TINY | {"data.source": tiny.data.source}), "--out", folder / "runs/job").returncode == 0
+    expect(panels.first).to_contain_text("finished · step 12 of 12")
+    expect(panels.first).to_have_attribute("data-histograms", "2")
+    panels.last.get_by_role("button", name="Refresh").click()
+    panels.last.get_by_role("cell", name="job", exact=True).click()
+    expect(panels.last.locator(".selected")).to_contain_text("finished")
+    assert ask_kernel(page, "table.run.path.name") == "job"
+
+
+def test_the_starter_notebook_trains_and_explores(page, address):
+    run_notebook(page, address.format("neurobench-start.ipynb"))
+    expect(page.locator(".neurobench[data-drawn='0/state']")).to_be_visible(timeout=180_000)
+    expect(page.locator(".neurobench[data-drawn=training]")).to_contain_text("finished")
+
+
+def test_saved_panels_and_reports_work_with_no_network(page, run, tmp_path):
+    requested, prompt = [], f"Ada{HOSTILE} had a ball"
+    page.context.set_offline(True)
+    page.on("request", lambda request: requested.append(request.url))
+    explorer, panel = nb.explore(run, prompt, neurons=[4], title=HOSTILE), page.locator(".neurobench")
+    page.goto(explorer.save(tmp_path / "a b.html").as_uri())
+    panel.get_by_label("cursor").fill("3")
+    assert_shows(panel, nb.trace(run, prompt), 0, "state", 3, [4])
+    expect(panel.locator(".card .contexts li")).to_have_count(5)
+    panel.get_by_label("layer").select_option("1")
+    panel.get_by_label("signal").select_option("gate")
+    assert_shows(panel, nb.trace(run, prompt), 1, "gate", 3, [4])
+    page.emulate_media(color_scheme="dark")
+    expect(panel).to_have_class(re.compile("dark"))
+
+    (report := Report("report")).add(neurons.explorer(Study({("first", 0): run}, "first")))
+    alone = [nb.explore(run, prompt, parts=[part]) for part in PARTS]
+    saved = [
+        each.save(tmp_path / f"{index}.html")
+        for index, each in enumerate([*alone, nb.watch(run), nb.browse(run.path.parent)])
+    ]
+    for path in [*saved, nb.explore([run, run]).save(tmp_path / "pair.html"), report.save(tmp_path / "report.html")]:
+        page.goto(path.as_uri())
+        expect(panel.last).to_have_attribute("data-drawn", re.compile("."))
+    assert all(url.startswith("file:") for url in requested)
+
+
+def test_the_panel_benchmark_runs(browser, tmp_path):
+    result = cli("bench", "panel", "--small", "--out", tmp_path / "figures.json")
+    assert result.returncode == 0, result.stderr
+    _machine, rows = json.loads((tmp_path / "figures.json").read_text()).values()
+    assert [row["action"] for row in rows] == ["scrub, 32 tokens", "new prompt, 16 tokens", "intervention, 16 tokens"]
