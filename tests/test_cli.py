@@ -161,7 +161,7 @@ def test_training_needs_no_jupyter_plotting_or_datasets(settings, tmp_path):
         "scipy",
         "statsmodels",
     ]
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from neurobench.cli import main; main()"
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from neurobench.cli.app import main; main()"
     for arguments in (["train", *settings, "--out", tmp_path], ["bench", "scan", "--small"]):
         result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr

@@ -116,7 +116,7 @@ def test_settings_ini_is_found_from_below_and_checked(tmp_path, monkeypatch):
 def test_configs_help_and_listing_runs_load_no_torch(finished):
     script = f"""
 import sys, neurobench as nb
-from neurobench.cli import app
+from neurobench.cli.app import app
 nb.Config.load("squishy")
 for arguments in (["--help"], ["runs", {str(finished.path)!r}], ["settings"]):
     app(arguments, standalone_mode=False)

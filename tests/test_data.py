@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neurobench as nb
-from neurobench.config.sections import DataConfig
+from neurobench.config.data import DataConfig
 from neurobench.data.batches import TrainingBatches, held_out_batches
 from neurobench.data.formats import read_file
 from neurobench.data.stories import WORDS

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['flatten', 'parse_assignments', 'Config']
 
-# %% ../../nbs/01_config/02_config.ipynb #a08ef6dc
+# %% ../../nbs/01_config/02_config.ipynb #8ab55aa4
 import json
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -13,8 +13,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from .data import DataConfig
 from .presets import PRESETS
-from .sections import DataConfig, ModelConfig, MoeConfig, SynapseConfig, TrainConfig
+from .sections import ModelConfig, MoeConfig, SynapseConfig
+from .training import TrainConfig
 from ..errors import NeurobenchError, reading, suggest
 from ..registry.names import Entry, attentions, banks
 from ..registry.settings import Role, Settings

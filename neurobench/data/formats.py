@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['READERS', 'Piece', 'pieces', 'find_column', 'document', 'read_file']
 
-# %% ../../nbs/05_data/00_formats.ipynb #01ae29d4
+# %% ../../nbs/05_data/00_formats.ipynb #0d8161f0
 import csv
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.sections import DataConfig
+from ..config.data import DataConfig
 from ..errors import NeurobenchError, reading, suggest
 
 # %% ../../nbs/05_data/00_formats.ipynb #6ff1ff0c

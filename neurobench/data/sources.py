@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'local_files', 'open_source']
 
-# %% ../../nbs/05_data/01_sources.ipynb #ce5a22c9
+# %% ../../nbs/05_data/01_sources.ipynb #e49bd9ec
 import glob
 import logging
 import re
@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..config.sections import DataConfig
+from ..config.data import DataConfig
 from .formats import READERS, Piece, document, find_column, read_file
 from ..errors import NeurobenchError
 from ..runs.files import file_digest

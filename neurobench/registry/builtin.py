@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['BANKS', 'ATTENTIONS', 'MixSettings', 'TimeScaleSettings']
 
-# %% ../../nbs/00_core/02_builtin.ipynb #32a26855
+# %% ../../nbs/00_core/02_builtin.ipynb #47686c0e
 from typing import Self
 
 from pydantic import model_validator
 
 from .settings import Settings, setting
+from .synapses import HebbianSettings, ReleaseSettings
 
 # %% ../../nbs/00_core/02_builtin.ipynb #e848e79d
 class MixSettings(Settings):
@@ -32,7 +33,7 @@ class TimeScaleSettings(MixSettings):
             raise ValueError(f"model.half_life_min ({low:g}) is above model.half_life_max ({high:g}); set both")
         return self
 
-# %% ../../nbs/00_core/02_builtin.ipynb #b6d3925c
+# %% ../../nbs/00_core/02_builtin.ipynb #32e9d925
 BANKS: dict[str, tuple[str, type[Settings]]] = {
     "selective": ("neurobench.neurons.stateful:Selective", TimeScaleSettings),
     "stateful": ("neurobench.neurons.stateful:Stateful", TimeScaleSettings),
@@ -40,8 +41,10 @@ BANKS: dict[str, tuple[str, type[Settings]]] = {
     "gated": ("neurobench.neurons.feedforward:Gated", Settings),
     "swiglu": ("neurobench.neurons.feedforward:SwiGLU", Settings),
     "relu2": ("neurobench.neurons.feedforward:ReLU2", Settings),
+    "hebbian": ("neurobench.synapses.hebbian:Hebbian", HebbianSettings),
 }
 ATTENTIONS: dict[str, tuple[str, type[Settings]]] = {
     "softmax": ("neurobench.attention.softmax:SoftmaxAttention", Settings),
+    "synaptic": ("neurobench.synapses.attention:SynapticAttention", ReleaseSettings),
     "none": ("neurobench.attention.base:NoAttention", Settings),
 }

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from ..errors import NeurobenchError
 
-# %% ../../nbs/00_core/01_settings.ipynb #fdad2ff2
+# %% ../../nbs/00_core/01_settings.ipynb #ca84a60d
 class Except(list[Any]):
     """Every value but these."""
 
@@ -32,6 +32,7 @@ class Role:
     requires: str | Mapping[str, Collection[Any]] | None = None
     affects_result: bool = True
     description: str = ""
+    on: Any = ...
 
 
 def setting(
@@ -39,13 +40,14 @@ def setting(
     description: str,
     *,
     off: Any = ...,
+    on: Any = ...,
     requires: str | Mapping[str, Collection[Any]] | None = None,
     affects_result: bool = True,
     **bounds: Any,
 ) -> Any:
     """A field of a `Settings` class; `bounds` are pydantic's `ge`, `gt`, `le` and `lt`."""
     field = Field(default, description=description, **bounds)
-    field.metadata.append(Role(off, requires, affects_result, description))
+    field.metadata.append(Role(off, requires, affects_result, description, on))
     return field
 
 # %% ../../nbs/00_core/01_settings.ipynb #e2c98d78
@@ -55,12 +57,13 @@ def from_text(text: str) -> Any:
         return json.loads(text)
     return {"none": None, "true": True, "false": False}.get(text.lower(), text)
 
-# %% ../../nbs/00_core/01_settings.ipynb #3c34dc3e
+# %% ../../nbs/00_core/01_settings.ipynb #b266ab1d
 class Settings(BaseModel):
     """Validated, immutable settings. A bank or an attention declares its own as a subclass."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     section: ClassVar[str] = "model"
+    mechanism: ClassVar[str] = ""  # what the member does, if choosing it is itself a row of the mechanism table
 
     @field_validator("*", mode="before")
     @classmethod

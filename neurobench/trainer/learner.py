@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['seed_step', 'Learner']
 
-# %% ../../nbs/06_trainer/05_learner.ipynb #b625c51d
+# %% ../../nbs/06_trainer/05_learner.ipynb #8d561721
+import re
 import zlib
 from typing import Any
 
@@ -30,7 +31,27 @@ def seed_step(seed: int, step: int, world: World) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).manual_seed(value)
 
-# %% ../../nbs/06_trainer/05_learner.ipynb #d0adc8af
+# %% ../../nbs/06_trainer/05_learner.ipynb #f96544c3
+def _summed(statistics: State, world: World) -> State:
+    if world.size == 1 or not statistics:
+        return statistics
+    joined = world.sum(torch.cat([value.flatten().double() for value in statistics.values()]))
+    parts = joined.split([value.numel() for value in statistics.values()])
+    return {
+        name: part.view(value.shape).to(value.dtype)
+        for (name, value), part in zip(statistics.items(), parts, strict=True)
+    }
+
+
+def _telemetry(statistics: State) -> dict[str, float]:
+    pairs: State = {}
+    for key, pair in statistics.items():
+        if found := re.fullmatch(r"(?:blocks\.(\d+)\.)?.*?\bmean/(.+)", key):
+            name = found[2] if found[1] is None else f"{found[2]}/layer_{found[1]}"
+            pairs[name] = pairs.get(name, 0) + pair
+    return {name: float(total / count.clamp(min=1)) for name, (total, count) in pairs.items()}
+
+# %% ../../nbs/06_trainer/05_learner.ipynb #cf624f6f
 class Learner:
     def __init__(self, model: LanguageModel, cfg: Config, world: World) -> None:
         self.model, self.train, self.world = model.to(world.device).train(), cfg.train, world
@@ -46,7 +67,7 @@ class Learner:
         }
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._one = torch.ones((), device=world.device)
-        self.step, self.state = 0, State()
+        self.step, self.state, self._statistics = 0, State(), State()
         self.loss_sum, self.loss_steps, self.norms = torch.zeros_like(self._one), 0, self._one[None]
 
     def learn(self, inputs: dict[str, Tensor]) -> None:
@@ -66,10 +87,8 @@ class Learner:
         self.scaler.update()
         loss, self.state, self.norms = self.world.sum(outputs["loss"]), within("state", outputs), outputs["norms"]
         self.loss_sum, self.loss_steps = self.loss_sum + loss, self.loss_steps + 1
-        if self._adaptive:
-            self._adapt(
-                loss, {name: self.world.sum(value.clone()) for name, value in within("statistics", outputs).items()}
-            )
+        self._statistics = _summed(within("statistics", outputs), self.world)
+        self._adapt(loss, self._statistics)
 
     @torch.no_grad()
     def _adapt(self, loss: Tensor, statistics: dict[str, Tensor]) -> None:
@@ -83,7 +102,9 @@ class Learner:
         loss, total, *norms = torch.cat([self.loss_sum[None] / self.loss_steps, self.norms]).tolist()
         self.loss_sum, self.loss_steps = torch.zeros_like(self._one), 0
         by_layer = {f"grad_norm/{layer}": norm for layer, norm in zip(self.layers, norms, strict=True)}
-        return {"loss": loss, "lr": learning_rate(self.train, self.step), "grad_norm": total, **by_layer}
+        return {"loss": loss, "lr": learning_rate(self.train, self.step), "grad_norm": total, **by_layer} | _telemetry(
+            self._statistics
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """All but the weights that an exact resume needs. Every process must call it."""

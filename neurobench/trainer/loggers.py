@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Log', 'extra_loggers', 'loggers']
 
-# %% ../../nbs/06_trainer/09_loggers.ipynb #dc6ba6f8
+# %% ../../nbs/06_trainer/09_loggers.ipynb #23255e7b
 import importlib.util
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from ..config.sections import TrainConfig
+from ..config.training import TrainConfig
 from ..errors import NeurobenchError
 from ..runs.files import digest
 from ..runs.writer import RunWriter

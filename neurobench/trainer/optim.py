@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['learning_rate', 'Float32Muon', 'make_optimizers', 'optimizer_tensors', 'load_optimizer']
 
-# %% ../../nbs/06_trainer/02_optim.ipynb #20645908
+# %% ../../nbs/06_trainer/02_optim.ipynb #b4215652
 import math
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..config.sections import TrainConfig
+from ..config.training import TrainConfig
 from ..model.language_model import LanguageModel
 from .devices import has_bfloat16
 
