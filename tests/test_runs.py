@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import PLUGIN, ROOT, assert_same_bits, contents
 
 import neurobench as nb
 from neurobench.registry.names import banks
 from neurobench.runs.writer import locked
 from neurobench.trainer.held_out import held_out_scores
+from neurobench.trainer.loop import create_run, run_folder
 
 
 @pytest.fixture
@@ -192,3 +194,46 @@ for cell in [
     nb.load_plugin(tmp_path / edited / "plugin.py")
     run = nb.Run(tmp_path / edited)
     assert "GAIN = 2" in run.plugin_source and "cfg" not in run.plugin_source and run.generate("Ada", 3)
+
+
+def child_of(parent, overrides=None):
+    return nb.Config.load(parent / "config.json", {"train.init_from": parent, "train.seed": 1} | (overrides or {}))
+
+
+def test_a_child_starts_from_its_parent_and_goes_on_without_it(copy, tmp_path, monkeypatch):
+    cfg = child_of(copy, {"model.n_layers": 3})
+    unbroken, created = nb.train(cfg, tmp_path / "unbroken"), create_run(cfg, tmp_path / "created")
+    parent, first = nb.Run(copy).model().state_dict(), created.model().state_dict()
+    assert created.step == 0 and first.keys() > parent.keys()
+    torch.testing.assert_close(first, nb.build_model(created.config).state_dict() | parent, rtol=0, atol=0)
+    shutil.rmtree(copy)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty cache"))
+    assert created.corpus().fingerprint == unbroken.provenance["data_fingerprint"]
+    assert_same_bits(nb.train(created.config, created.path), unbroken)
+
+
+def test_a_parent_is_known_by_its_weights_and_not_its_path(tiny, finished, copy, tmp_path):
+    assert run_folder(child_of(copy)) == run_folder(child_of(finished.path))
+    child = create_run(child_of(copy), tmp_path / "child")
+    nb.train(tiny.override({"train.steps": 13}), copy)
+    assert run_folder(child_of(copy, {"train.steps": 12})) != run_folder(child_of(finished.path))
+    assert create_run(child.config, child.path).provenance["parent_weights"] == child.provenance["parent_weights"]
+    other = create_run(tiny, tmp_path / "other")
+    with pytest.raises(nb.NeurobenchError, match="holds a different run: the parent's weights"):
+        nb.train(child.config.override({"train.init_from": other}), child.path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.n_layers": 1}, r"parent's blocks\.1\..* has no place"),
+        ({"model.d_hidden": 24}, "has the shape"),
+        ({"train.init_from": "nowhere"}, "nowhere is not a run folder"),
+        ({"data.tokenizer": "byte"}, "data.tokenizer: cannot act here"),
+        ({"data.source": "recall", "data.pairs": 2, "data.documents": 20}, "parent's tokens are not those of"),
+    ],
+)
+def test_a_parent_that_does_not_fit_is_refused_before_anything_is_written(finished, tmp_path, overrides, message):
+    with pytest.raises(nb.NeurobenchError, match=message):
+        nb.train(child_of(finished.path, overrides), tmp_path / "child")
+    assert not (tmp_path / "child").exists()

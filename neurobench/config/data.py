@@ -14,7 +14,7 @@ from pydantic import field_validator
 
 from ..registry.settings import Except, Settings, setting
 
-# %% ../../nbs/01_config/00a_data.ipynb #1f7aceec
+# %% ../../nbs/01_config/00a_data.ipynb #601469a0
 _RECALL, _TEXT = {"data.source": ["recall"]}, {"data.source": Except(["stories", "recall"])}
 
 
@@ -23,7 +23,12 @@ class DataConfig(Settings):
 
     section: ClassVar[str] = "data"
     source: str = setting("stories", "A file, folder, glob, Hugging Face name, `stories` or `recall`", min_length=1)
-    tokenizer: str = setting("bpe", "`bpe`, `char`, `byte`, or the path of a tokenizer.json", min_length=1)
+    tokenizer: str = setting(
+        "bpe",
+        "`bpe`, `char`, `byte`, or the path of a tokenizer.json",
+        min_length=1,
+        requires={"train.init_from": [None]},
+    )
     val_fraction: float = setting(0.1, "Share held out, from the end", gt=0, lt=1)
     encoding: str = setting("utf-8-sig", "Encoding of text files; the default is UTF-8 with or without its mark")
     text_column: str = setting("text", "Column of JSONL, CSV, Parquet and Hugging Face data", requires=_TEXT)

@@ -5,18 +5,22 @@
 # %% auto #0
 __all__ = ['TrainConfig']
 
-# %% ../../nbs/01_config/00b_training.ipynb #ec78c09c
-from typing import ClassVar, Literal, Self
+# %% ../../nbs/01_config/00b_training.ipynb #861923c6
+import os
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from ..registry.settings import Settings, setting
 
-# %% ../../nbs/01_config/00b_training.ipynb #b78145e4
+# %% ../../nbs/01_config/00b_training.ipynb #19084e5d
 class TrainConfig(Settings):
     """The optimizer, its schedule, and what is logged and saved."""
 
     section: ClassVar[str] = "train"
+    init_from: str | None = setting(  # its path does not affect the result; its weights are part of the identity
+        None, "Start from this run's latest weights and its tokenizer", min_length=1, affects_result=False
+    )
     steps: int = setting(10_000, "Optimizer steps; raise it to take a finished run further", ge=1, le=10**9)
     batch_size: int = setting(32, "Sequences in a micro-batch, over all processes", ge=1, le=2**20)
     grad_accum: int = setting(1, "Micro-batches in a step", ge=1, le=2**16)
@@ -51,6 +55,11 @@ class TrainConfig(Settings):
     save_every: int = setting(1000, "Steps between checkpoints", ge=1, affects_result=False)
     tensorboard: bool = setting(False, "Also log to the run's `tensorboard` folder", affects_result=False)
     wandb_project: str | None = setting(None, "Also log to this wandb project", affects_result=False)
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _accept_runs(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @model_validator(mode="after")
     def _derive(self) -> Self:

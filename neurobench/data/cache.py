@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'prepare']
 
-# %% ../../nbs/05_data/07_cache.ipynb #3ca505e9
+# %% ../../nbs/05_data/07_cache.ipynb #896091a7
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,10 @@ from .recall import write_recall
 from .sources import open_source
 from .stories import write_stories
 from .text import encode_text
-from .tokenizer import tokenizer_file
+from .tokenizer import Tokenizer, tokenizer_file
 from ..errors import NeurobenchError
 from ..runs.files import digest, file_digest, staged
+from ..runs.origin import origin_of
 
 # %% ../../nbs/05_data/07_cache.ipynb #bb71b7c8
 _VERSION = 1
@@ -44,10 +45,15 @@ def _recipe(cfg: Config) -> tuple[dict[str, Any], Callable[[Path], None]]:
         return key | {"data.source": source.content}, partial(encode_text, source, cfg)
     return key, partial(TASKS[data.source], cfg)
 
-# %% ../../nbs/05_data/07_cache.ipynb #a07e0d1b
-def prepare(cfg: Config, for_training: bool = True) -> Corpus:
-    """The corpus of `cfg`, built if the cache does not have it."""
-    key, build = _recipe(cfg)
+# %% ../../nbs/05_data/07_cache.ipynb #ca56bc42
+def _with_tokenizer(cfg: Config, tokenizer: Path) -> Config:
+    return Config.stored(cfg.flat() | {"train.init_from": None, "data.tokenizer": str(tokenizer)})
+
+# %% ../../nbs/05_data/07_cache.ipynb #a591badb
+def prepare(cfg: Config, for_training: bool = True, out: Path | None = None) -> Corpus:
+    """The corpus of `cfg`, built if the cache does not have it; `out` is the run's folder, if it has one."""
+    origin = origin_of(cfg, out)
+    key, build = _recipe(_with_tokenizer(cfg, origin.tokenizer) if origin else cfg)
     path = machine().cache / "corpora" / digest(key)[:24]
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +63,8 @@ def prepare(cfg: Config, for_training: bool = True) -> Corpus:
                     folder.mkdir()
                     build(folder)
     corpus, context = Corpus(path), cfg.model.context
+    if origin and not corpus.tokenizer.extends(Tokenizer.load(origin.tokenizer)):
+        raise NeurobenchError(f"train.init_from: the parent's tokens are not those of data.source={cfg.data.source}")
     training, held_out = corpus.layout.split - 1, len(corpus.tokens) - corpus.layout.split
     if (for_training and training < context) or held_out < 1:
         sizes = f"{training} training and {held_out} held-out tokens"

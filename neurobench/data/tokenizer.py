@@ -15,7 +15,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ..errors import NeurobenchError, reading
 
-# %% ../../nbs/05_data/02_tokenizer.ipynb #0bb3539b
+# %% ../../nbs/05_data/02_tokenizer.ipynb #857f0a7f
 BOUNDARY, UNKNOWN = "<|endoftext|>", "<|unknown|>"
 
 
@@ -38,6 +38,10 @@ class Tokenizer:
 
     def to_json(self) -> str:
         return self.backend.to_str()
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether every token of `other` has the same id here."""
+        return other.backend.get_vocab().items() <= self.backend.get_vocab().items()
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt; raises if it has something that the tokenizer has never seen."""

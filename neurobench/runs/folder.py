@@ -16,7 +16,7 @@ from ..config.core import Config
 from ..errors import DivergedError, NeurobenchError, reading
 from .files import file_digest, read_json
 
-# %% ../../nbs/01_config/06_folder.ipynb #457439c4
+# %% ../../nbs/01_config/06_folder.ipynb #795da5b3
 FORMAT_VERSION = 1
 
 
@@ -34,6 +34,9 @@ class RunFolder:
 
     def __repr__(self) -> str:
         return f"<Run {str(self.path)!r}: {self.config.model.bank}, {self.status} at step {self.step}>"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def _record(self, name: str) -> dict[str, Any]:
         return read_json(self.path / name) if (self.path / name).exists() else {}

@@ -20,30 +20,34 @@ from ..registry.names import banks
 from .files import digest, file_digest, staged, write_json, write_text
 from .folder import FORMAT_VERSION, RunFolder
 
-# %% ../../nbs/01_config/07_writer.ipynb #1a00a375
+# %% ../../nbs/01_config/07_writer.ipynb #3433aca4
 def bank_source(cfg: Config) -> str | None:
     """The source of the config's bank as it is registered now; None for a built-in one."""
     source = banks[cfg.model.bank].source
     return source() if source else None
 
 
-def identity(cfg: Config, data_fingerprint: str, source: str | None) -> dict[str, Any]:
-    """All that decides a run's result."""
+def identity(cfg: Config, data_fingerprint: str, source: str | None, parent: str | None = None) -> dict[str, Any]:
+    """All that decides a run's result; `parent` is the digest of the weights that it starts from."""
     ignored = {key for key, role in cfg.roles().items() if key.startswith("data.") or not role.affects_result}
     settings = {key: value for key, value in cfg.flat().items() if key not in ignored}
+    settings |= {"the parent's weights": parent[:12]} if parent else {}
     return settings | {"the data": data_fingerprint[:12], "the bank's source": source and digest(source)[:12]}
 
-# %% ../../nbs/01_config/07_writer.ipynb #ca736b64
-def _continued(run: RunFolder, cfg: Config, data_fingerprint: str) -> Config:
+# %% ../../nbs/01_config/07_writer.ipynb #0fb6d600
+def _continued(run: RunFolder, cfg: Config, data_fingerprint: str, parent: str | None) -> Config:
     """`cfg` as a continuation of `run`; raises, naming the differences, if it is another run."""
     old = run.config
     if "train.decay_steps" not in cfg.given:
         cfg = cfg.override({"train.decay_steps": old.train.decay_steps})
     if old.model.bank == cfg.model.bank and run.plugin_source == bank_source(cfg):
         old = old.override({})  # fills in the defaults of settings that the stored run predates
-    theirs = identity(old, run.provenance.get("data_fingerprint", data_fingerprint), run.plugin_source)
+    known = run.provenance
+    theirs = identity(
+        old, known.get("data_fingerprint", data_fingerprint), run.plugin_source, known.get("parent_weights")
+    )
     theirs["train.steps"] = max(old.train.steps, cfg.train.steps)
-    ours = identity(cfg, data_fingerprint, bank_source(cfg))
+    ours = identity(cfg, data_fingerprint, bank_source(cfg), parent)
     keys = sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key))
     if "the data" in keys:
         theirs, ours = old.data.flat() | theirs, cfg.data.flat() | ours
@@ -101,9 +105,11 @@ def locked(folder: Path, name: str = ".lock") -> Iterator[None]:
     with held:
         yield
 
-# %% ../../nbs/01_config/07_writer.ipynb #89e5e4a2
+# %% ../../nbs/01_config/07_writer.ipynb #8c9ad54b
 @contextmanager
-def claim(path: Path, cfg: Config, data_fingerprint: str, tokenizer_json: str) -> Iterator[RunWriter]:
+def claim(
+    path: Path, cfg: Config, data_fingerprint: str, tokenizer_json: str, parent: str | None = None
+) -> Iterator[RunWriter]:
     """The folder at `path`, locked and holding this run."""
     exists = (path / "config.json").exists()
     if path.is_file() or not exists and any(file.suffix != ".ipynb" for file in path.glob("[!.]*")):
@@ -111,13 +117,14 @@ def claim(path: Path, cfg: Config, data_fingerprint: str, tokenizer_json: str) -
     with locked(path):
         run = RunFolder(path) if (path / "config.json").exists() else None
         if run and run.provenance:
-            cfg = _continued(run, cfg, data_fingerprint)
+            cfg = _continued(run, cfg, data_fingerprint, parent)
         else:  # provenance is written last: without it, nothing was trained here
             _write_config(path, cfg)
             write_text(path / "tokenizer.json", tokenizer_json)
             if source := bank_source(cfg):
                 write_text(path / "plugin.py", source)
-            write_json(path / "provenance.json", {"data_fingerprint": data_fingerprint, "starts": []})
+            origin = {"parent_weights": parent} if parent else {}
+            write_json(path / "provenance.json", {"data_fingerprint": data_fingerprint, **origin, "starts": []})
         writer = RunWriter(path)
         writer.config = cfg  # a run that is taken up stays untouched until `begin`
         yield writer
