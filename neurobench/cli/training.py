@@ -14,12 +14,12 @@ from .options import Out, Plugin, Preset, Words, read_config
 
 app = typer.Typer()
 
-# %% ../../nbs/13_cli/01_training.ipynb #312358f2
+# %% ../../nbs/13_cli/01_training.ipynb #39281047
 @app.command()
 def run(
-    job: Annotated[str, typer.Argument(help="train or compare.")],
+    job: Annotated[str, typer.Argument(help="train, compare, tune or evaluate.")],
     words: Words = None,
-    preset: Preset = "quick",
+    preset: Preset = "",
     out: Out = None,
     plugin: Plugin = None,
 ) -> None:

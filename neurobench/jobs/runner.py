@@ -5,23 +5,22 @@
 # %% auto #0
 __all__ = ['run_job']
 
-# %% ../../nbs/11_interface/02_runner.ipynb #4d6e0577
+# %% ../../nbs/11_interface/02_runner.ipynb #21fef141
 import os
 import signal
 import sys
 import tempfile
 from collections.abc import Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ..errors import DivergedError, NeurobenchError, suggest
-from .parameters import JOBS, Job
+from ..errors import DivergedError, NeurobenchError
+from .parameters import NOTEBOOKS, Job, job_class
 from ..runs.files import write_text
 from ..runs.stopping import deferred_stop
 from ..runs.writer import locked
 
-# %% ../../nbs/11_interface/02_runner.ipynb #e51b84a4
+# %% ../../nbs/11_interface/02_runner.ipynb #089b2a20
 def _execute(job: Job, executed: Path) -> None:
     import papermill
     from jupyter_client import AsyncKernelManager
@@ -45,7 +44,7 @@ def _execute(job: Job, executed: Path) -> None:
         stop.honour()
         kernels[0].execution_started = True
 
-    source = files("neurobench") / "papermill_runs" / f"{job.name}.ipynb"
+    source = NOTEBOOKS / f"{job.name}.ipynb"
     with deferred_stop(interrupt) as stop:
         try:
             papermill.execute_notebook(
@@ -73,13 +72,11 @@ def _as_raised(error: Any) -> BaseException:
     }
     return ours[error.ename](error.evalue) if error.ename in ours else error
 
-# %% ../../nbs/11_interface/02_runner.ipynb #cb818dd4
+# %% ../../nbs/11_interface/02_runner.ipynb #0787e081
 def run_job(name: str, parameters: Mapping[str, Any]) -> Path:
     """Run the job `name`, and return its folder."""
-    if name not in JOBS:
-        raise NeurobenchError(f"no job named {name!r}; {suggest(name, JOBS)}")
-    job = JOBS[name].of(parameters)
-    job.config()
+    job = job_class(name).of(parameters)
+    job.check()
     record = job.folder / f"{name}.ipynb"
     if record.exists() and b'"papermill": {' not in record.read_bytes():
         raise NeurobenchError(f"{record} is not the record of an earlier job; choose another folder")
