@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['flatten', 'parse_assignments', 'Config']
 
-# %% ../../nbs/01_config/02_config.ipynb #8ab55aa4
+# %% ../../nbs/01_config/02_config.ipynb #6fcca57f
 import json
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -74,12 +75,12 @@ def _why_idle(key: str, roles: Mapping[str, Role], values: Mapping[str, Any]) ->
             return f"{other} is {values.get(other)}"
     return None
 
-# %% ../../nbs/01_config/02_config.ipynb #8513a5db
-def _read(source: str | Path) -> dict[str, Any]:
-    """The dotted values of a preset or a file."""
+# %% ../../nbs/01_config/02_config.ipynb #53bacefb
+def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dotted values of a preset, and those of a file that goes on top of it."""
     path = Path(source).expanduser()
     if source in PRESETS:
-        return PRESETS[str(source)]
+        return PRESETS[str(source)], {}
     if path.suffix.lower() not in (".toml", ".json"):
         advice = suggest(str(source), PRESETS)
         raise NeurobenchError(f"{str(source)!r} is neither a preset nor a .toml or .json file; {advice}")
@@ -90,9 +91,17 @@ def _read(source: str | Path) -> dict[str, Any]:
     preset = values.pop("preset", None)
     if preset is not None and str(preset) not in PRESETS:
         raise NeurobenchError(f"{path}: no preset named {preset!r}; {suggest(str(preset), PRESETS)}")
-    return PRESETS.get(preset, {}) | values
+    return PRESETS.get(preset, {}), values
 
-# %% ../../nbs/01_config/02_config.ipynb #33e290b7
+# %% ../../nbs/01_config/02_config.ipynb #c55127e5
+def _with_parents_model(preset: dict[str, Any], parent: Any) -> dict[str, Any]:
+    if not isinstance(parent, str | os.PathLike) or not (path := Path(parent, "config.json").expanduser()).is_file():
+        return preset
+    own = ("data.", "train.")
+    model = {key: value for key, value in _read(path)[1].items() if not key.startswith(own)}
+    return {key: value for key, value in preset.items() if key.startswith(own)} | model
+
+# %% ../../nbs/01_config/02_config.ipynb #06dcd062
 @dataclass(frozen=True)
 class Config:
     """Everything that defines a run. Make one with `Config.load`."""
@@ -107,9 +116,10 @@ class Config:
     @classmethod
     def load(cls, source: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> "Config":
         """A preset, or a TOML or JSON file, with dotted `overrides` on top."""
-        inherited = _read(source)
+        (preset, written), overrides = _read(source), flatten(overrides or {})
+        inherited = _with_parents_model(preset, (written | overrides).get("train.init_from")) | written
         _refuse_unknown(inherited)
-        return _resolve(inherited, flatten(overrides or {}))
+        return _resolve(inherited, overrides)
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> "Config":

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMALLER_MODEL', 'count_parameters', 'step_flops', 'memory_of', 'require_memory', 'build_model', 'matched_width']
 
-# %% ../../nbs/04_model/02_sizing.ipynb #2d43bea2
+# %% ../../nbs/04_model/02_sizing.ipynb #61e05a60
 import bisect
 import os
 from contextlib import suppress
@@ -16,24 +16,28 @@ from torch import nn
 
 from ..config.core import Config
 from ..errors import NeurobenchError
+from ..members.stack import Stack
 from .language_model import LanguageModel
 
-# %% ../../nbs/04_model/02_sizing.ipynb #6ef26245
-def count_parameters(model: Config | nn.Module) -> int:
+# %% ../../nbs/04_model/02_sizing.ipynb #ce4eee99
+def count_parameters(model: Config | nn.Module, active: bool = False) -> int:
     """The parameters of a model, or of the one that a config describes. A tied head counts once."""
     if isinstance(model, nn.Module):
-        return sum(parameter.numel() for parameter in model.parameters())
+        stacks = [module for module in model.modules() if active and isinstance(module, Stack)]
+        passed_by = sum(stack.weight.numel() - stack.used_weights for stack in stacks)
+        return sum(parameter.numel() for parameter in model.parameters()) - passed_by
     with torch.device("meta"):
         single = LanguageModel(model.override({"model.n_layers": 1}))
-    return count_parameters(single) + (model.model.n_layers - 1) * count_parameters(single.blocks)
+    return count_parameters(single, active) + (model.model.n_layers - 1) * count_parameters(single.blocks, active)
 
-# %% ../../nbs/04_model/02_sizing.ipynb #709c7762
+# %% ../../nbs/04_model/02_sizing.ipynb #bc6a48c1
 def step_flops(cfg: Config) -> float:
     """The operations in one optimizer step's matrix products."""
     shape, train = cfg.model, cfg.train
     with torch.device("meta"):
         model = LanguageModel(cfg.override({"model.n_layers": 1}))
     block = sum(module.weight.numel() for module in model.blocks.modules() if isinstance(module, nn.Linear))
+    block += sum(module.used_weights for module in model.blocks.modules() if isinstance(module, Stack))
     near = min(shape.window, shape.context)
     keys = shape.window if train.carry_state else near - near * (near - 1) / (2 * shape.context)
     attention = 12 * shape.d_model * keys if hasattr(model.blocks[0], "attention") else 0
@@ -66,12 +70,12 @@ def build_model(cfg: Config) -> LanguageModel:
     require_memory(4 * parameters, torch.device("cpu"), f"a model of {parameters:,} parameters", SMALLER_MODEL)
     return LanguageModel(cfg)
 
-# %% ../../nbs/04_model/02_sizing.ipynb #b1212861
+# %% ../../nbs/04_model/02_sizing.ipynb #b60ec58f
 def matched_width(cfg: Config, parameters: int) -> int:
-    """The `model.d_hidden` at which `cfg` has about `parameters` parameters."""
+    """The `model.d_hidden` at which `cfg` has about `parameters` active parameters."""
 
     def count(width: int) -> int:
-        return count_parameters(cfg.override({"model.d_hidden": width}))
+        return count_parameters(cfg.override({"model.d_hidden": width}), active=True)
 
     limit = cfg.model.d_hidden
     while count(limit) < parameters and limit < 2**23:

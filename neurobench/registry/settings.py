@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Except', 'Role', 'setting', 'from_text', 'Settings']
 
-# %% ../../nbs/00_core/01_settings.ipynb #8e86f1d5
+# %% ../../nbs/00_core/01_settings.ipynb #b1e14872
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
 from ..errors import NeurobenchError
 
-# %% ../../nbs/00_core/01_settings.ipynb #ca84a60d
+# %% ../../nbs/00_core/01_settings.ipynb #9d6ed655
 class Except(list[Any]):
     """Every value but these."""
 
@@ -33,6 +33,7 @@ class Role:
     affects_result: bool = True
     description: str = ""
     on: Any = ...
+    delayed: bool = False
 
 
 def setting(
@@ -43,11 +44,12 @@ def setting(
     on: Any = ...,
     requires: str | Mapping[str, Collection[Any]] | None = None,
     affects_result: bool = True,
+    delayed: bool = False,
     **bounds: Any,
 ) -> Any:
     """A field of a `Settings` class; `bounds` are pydantic's `ge`, `gt`, `le` and `lt`."""
     field = Field(default, description=description, **bounds)
-    field.metadata.append(Role(off, requires, affects_result, description, on))
+    field.metadata.append(Role(off, requires, affects_result, description, on, delayed))
     return field
 
 # %% ../../nbs/00_core/01_settings.ipynb #e2c98d78
@@ -57,13 +59,15 @@ def from_text(text: str) -> Any:
         return json.loads(text)
     return {"none": None, "true": True, "false": False}.get(text.lower(), text)
 
-# %% ../../nbs/00_core/01_settings.ipynb #b266ab1d
+# %% ../../nbs/00_core/01_settings.ipynb #5ed38185
 class Settings(BaseModel):
     """Validated, immutable settings. A bank or an attention declares its own as a subclass."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
     section: ClassVar[str] = "model"
     mechanism: ClassVar[str] = ""  # what the member does, if choosing it is itself a row of the mechanism table
+    borrows: ClassVar[Mapping[type["Settings"], Mapping[str, Collection[Any]]]] = {}
+    _borrowed: dict[type["Settings"], "Settings"] = PrivateAttr(default_factory=dict)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -80,15 +84,27 @@ class Settings(BaseModel):
     @classmethod
     def roles(cls) -> dict[str, Role]:
         """The role of each setting, by dotted key."""
-        return {
+        roles = {
             f"{cls.section}.{name}": next((item for item in field.metadata if isinstance(item, Role)), Role())
             for name, field in cls.model_fields.items()
         }
+        for group, when in cls.borrows.items():
+            for key, role in group.roles().items():
+                own = role.requires or {}  # a key leads on to a setting that has the prerequisite
+                roles[key] = role if isinstance(own, str) else replace(role, requires={**when, **own})
+        return roles
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """Validate those of the dotted `values` that this class declares."""
-        return cls.checked(**{key.partition(".")[2]: values[key] for key in cls.roles() if key in values})
+        keys = {name: f"{cls.section}.{name}" for name in cls.model_fields}
+        picked = cls.checked(**{name: values[key] for name, key in keys.items() if key in values})
+        picked._borrowed.update({group: group.pick(values) for group in cls.borrows})
+        return picked
+
+    def borrowed(self, group: type["Settings"]) -> Any:
+        """The values of a group that this one borrows."""
+        return self._borrowed.get(group) or group()
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
@@ -104,4 +120,5 @@ class Settings(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""
-        return {f"{self.section}.{name}": value for name, value in self.model_dump(mode="json").items()}
+        own = {f"{self.section}.{name}": value for name, value in self.model_dump(mode="json").items()}
+        return own | {key: value for group in self.borrows for key, value in self.borrowed(group).flat().items()}
