@@ -117,11 +117,11 @@ def _run_steps(
         meter.restart()
     return "finished"
 
-# %% ../../nbs/06_trainer/12_loop.ipynb #b973c3f1
-def fit(cfg: Config, path: Path, progress: bool = True, *, learn: bool = True) -> bool:
+# %% ../../nbs/06_trainer/12_loop.ipynb #40f89354
+def fit(cfg: Config, path: Path, progress: bool = True, corpus: Corpus | None = None, learn: bool = True) -> bool:
     """Take the run at `path` as far as it goes. Under torchrun every process calls this; true for the leader."""
     extra_loggers(cfg.train)
-    origin, corpus, world = origin_of(cfg, path), prepare(cfg, out=path), join_world(cfg.train.device)
+    origin, corpus, world = origin_of(cfg, path), corpus or prepare(cfg, out=path), join_world(cfg.train.device)
     parent = origin.digest if origin else None
     cfg = cfg.override({"model.vocab_size": corpus.tokenizer.vocab_size})
     if cfg.train.batch_size % world.size:
