@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Batch', 'cut_batch', 'tile', 'TrainingBatches', 'held_out_batches']
 
-# %% ../../nbs/05_data/08_batches.ipynb #74fc7cdb
+# %% ../../nbs/05_data/08_batches.ipynb #c69b0480
+import logging
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from ..config.core import Config
 from .corpus import Corpus
 from ..kernels.loss import IGNORE
 
-# %% ../../nbs/05_data/08_batches.ipynb #4ee52726
+# %% ../../nbs/05_data/08_batches.ipynb #82f04db6
 class Batch(NamedTuple):
     """Tensors of shape (rows, context)."""
 
@@ -34,10 +35,11 @@ def cut_batch(corpus: Corpus, cfg: Config, starts: NDArray[Any], lengths: NDArra
     real = offsets < np.broadcast_to(lengths, starts.shape)[:, None]
     index = np.where(real, starts[:, None] + offsets, 0)
     ids, targets = corpus.tokens[index].astype(np.int64), corpus.tokens[index + 1].astype(np.int64)
-    counted = real & (corpus.labels["recall"][index + 1] >= 0) if corpus.layout.only_recalls else real
-    reset = (
-        ids == corpus.tokenizer.boundary if cfg.train.reset_documents else index == 0 if cfg.train.carry_state else None
-    )
+    layout = corpus.layout
+    label = "counted" if layout.conversations else "recall" if layout.only_recalls else None
+    counted = real & (corpus.labels[label][index + 1] >= 0) if label else real
+    separate = cfg.train.reset_documents or layout.conversations
+    reset = ids == corpus.tokenizer.boundary if separate else index == 0 if cfg.train.carry_state else None
     return Batch(
         torch.from_numpy(ids),
         torch.from_numpy(np.where(counted, targets, IGNORE)),
@@ -57,7 +59,7 @@ def tile(corpus: Corpus, start: int, stop: int, context: int, aligned: bool) -> 
         edges.append(last if edge < last <= edge + context else edge + context)
     return np.array(edges)
 
-# %% ../../nbs/05_data/08_batches.ipynb #113b4417
+# %% ../../nbs/05_data/08_batches.ipynb #d333f1fb
 class TrainingBatches:
     """`batches[i]` is the `i`th micro-batch of a run."""
 
@@ -67,6 +69,12 @@ class TrainingBatches:
         aligned = corpus.layout.aligned and not cfg.train.carry_state
         starts = tile(corpus, 0, last + context, context, aligned)
         self.starts, self.last, self.shifts = starts[starts <= last], last, 1 if aligned else context
+        self.ends = None  # of the rows, if they may be short
+        if aligned and corpus.layout.conversations:
+            self.starts, self.ends, self.last = starts[:-1], starts[1:], starts[-2]
+            if cut := np.sum(corpus.tokens[self.starts] != corpus.tokenizer.boundary):
+                message = "%d of %d rows begin within a conversation, without its start; raise model.context (%d)"
+                logging.getLogger("neurobench").warning(message, cut, len(self.starts), context)
         self._epoch = lru_cache(2)(self._shuffled)
 
     def _shuffled(self, epoch: int) -> NDArray[np.int64]:
@@ -82,7 +90,8 @@ class TrainingBatches:
         else:
             epochs, places = np.divmod(index * train.batch_size + rows, count)
             starts = np.array([self._epoch(epoch)[place] for epoch, place in zip(epochs.tolist(), places, strict=True)])
-        return cut_batch(self.corpus, self.cfg, starts, self.cfg.model.context)
+        lengths = self.cfg.model.context if self.ends is None else self.ends[self.starts.searchsorted(starts)] - starts
+        return cut_batch(self.corpus, self.cfg, starts, lengths)
 
 # %% ../../nbs/05_data/08_batches.ipynb #7d21385e
 def held_out_batches(corpus: Corpus, cfg: Config, max_tokens: int | None = None) -> Iterator[Batch]:

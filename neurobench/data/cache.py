@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'prepare']
 
-# %% ../../nbs/05_data/07_cache.ipynb #896091a7
+# %% ../../nbs/05_data/07_cache.ipynb #072aa5f2
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from ..config.core import Config
 from ..config.machine import machine
+from .conversations import encode_conversations
 from .corpus import Corpus
 from .recall import write_recall
 from .sources import open_source
@@ -25,7 +26,7 @@ from ..errors import NeurobenchError
 from ..runs.files import digest, file_digest, staged
 from ..runs.origin import origin_of
 
-# %% ../../nbs/05_data/07_cache.ipynb #bb71b7c8
+# %% ../../nbs/05_data/07_cache.ipynb #7674d0c9
 _VERSION = 1
 TASKS = {"stories": write_stories, "recall": write_recall}
 
@@ -42,14 +43,17 @@ def _recipe(cfg: Config) -> tuple[dict[str, Any], Callable[[Path], None]]:
         key["vocab_size"] = cfg.model.vocab_size
     if data.source not in TASKS:
         source = open_source(data)
-        return key | {"data.source": source.content}, partial(encode_text, source, cfg)
+        key["data.source"] = source.content
+        if source.conversations:
+            return key, partial(encode_conversations, source.conversations, cfg)
+        return key, partial(encode_text, source, cfg)
     return key, partial(TASKS[data.source], cfg)
 
 # %% ../../nbs/05_data/07_cache.ipynb #ca56bc42
 def _with_tokenizer(cfg: Config, tokenizer: Path) -> Config:
     return Config.stored(cfg.flat() | {"train.init_from": None, "data.tokenizer": str(tokenizer)})
 
-# %% ../../nbs/05_data/07_cache.ipynb #a591badb
+# %% ../../nbs/05_data/07_cache.ipynb #49017d80
 def prepare(cfg: Config, for_training: bool = True, out: Path | None = None) -> Corpus:
     """The corpus of `cfg`, built if the cache does not have it; `out` is the run's folder, if it has one."""
     origin = origin_of(cfg, out)
@@ -66,7 +70,10 @@ def prepare(cfg: Config, for_training: bool = True, out: Path | None = None) -> 
     if origin and not corpus.tokenizer.extends(Tokenizer.load(origin.tokenizer)):
         raise NeurobenchError(f"train.init_from: the parent's tokens are not those of data.source={cfg.data.source}")
     training, held_out = corpus.layout.split - 1, len(corpus.tokens) - corpus.layout.split
-    if (for_training and training < context) or held_out < 1:
+    if corpus.layout.conversations and not cfg.train.carry_state:
+        if for_training and not training:
+            raise NeurobenchError(f"data.source: {cfg.data.source} has no conversation besides those held out")
+    elif (for_training and training < context) or held_out < 1:
         sizes = f"{training} training and {held_out} held-out tokens"
         raise NeurobenchError(f"data.source: {cfg.data.source} is too short: {sizes}, and model.context is {context}")
     return corpus

@@ -19,7 +19,7 @@ from .tokenizer import Tokenizer
 from ..errors import NeurobenchError
 from ..runs.files import digest, file_digest, read_json, write_json
 
-# %% ../../nbs/05_data/03_corpus.ipynb #675fc9fd
+# %% ../../nbs/05_data/03_corpus.ipynb #66ee2959
 @dataclass(frozen=True)
 class Layout:
     """What is known of a corpus besides its tokens."""
@@ -28,6 +28,7 @@ class Layout:
     held_out_bytes: int | None  # length of the held-out text in UTF-8; None if it is not text
     aligned: bool = False  # sequences should start where documents do
     only_recalls: bool = False  # no other token counts in the loss
+    conversations: bool = False  # nothing crosses from one document to the next, and only the label `counted` counts
     recall_chance: float | None = None  # loss of a uniform guess at a recall
     label_names: Mapping[str, list[str]] = field(default_factory=dict)  # what each label's values stand for
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'local_files', 'open_source']
 
-# %% ../../nbs/05_data/01_sources.ipynb #e49bd9ec
+# %% ../../nbs/05_data/01_sources.ipynb #96fd44ef
 import glob
 import logging
 import re
@@ -17,14 +17,16 @@ from typing import Any
 
 from ..config.data import DataConfig
 from .formats import READERS, Piece, document, find_column, read_file
+from .messages import Message, holds_conversations, read_conversations
 from ..errors import NeurobenchError
 from ..runs.files import file_digest
 
-# %% ../../nbs/05_data/01_sources.ipynb #e9dab1b7
+# %% ../../nbs/05_data/01_sources.ipynb #ebf0a12b
 @dataclass(frozen=True)
 class Source:
     read: Callable[[], Iterator[Piece]]
     content: Any  # changes whenever the text may have
+    conversations: Callable[[], Iterator[list[Message]]] | None = None  # read in place of the text, if it holds them
 
 # %% ../../nbs/05_data/01_sources.ipynb #58ac60bb
 def _files_below(folder: Path) -> list[Path]:
@@ -77,7 +79,7 @@ def _read_dataset(name: str, data: DataConfig) -> Iterator[Piece]:
             f"data.source: {name} is no local file, and failed as a Hugging Face dataset: {cause}"
         ) from error
 
-# %% ../../nbs/05_data/01_sources.ipynb #5638d943
+# %% ../../nbs/05_data/01_sources.ipynb #9851b751
 def open_source(data: DataConfig) -> Source:
     """The text that `data.source` names."""
     if name := _dataset_name(data):
@@ -89,4 +91,5 @@ def open_source(data: DataConfig) -> Source:
     if data.subset or data.revision:
         raise NeurobenchError(f"data.subset and data.revision are for Hugging Face datasets, not for {data.source}")
     content = [(file.suffix.lower(), file_digest(file)) for file in files]
-    return Source(lambda: (piece for file in files for piece in read_file(file, data)), content)
+    conversations = partial(read_conversations, files, data) if holds_conversations(files, data) else None
+    return Source(lambda: (piece for file in files for piece in read_file(file, data)), content, conversations)

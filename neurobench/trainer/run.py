@@ -30,7 +30,7 @@ from .devices import pick_device
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/06_trainer/11_run.ipynb #c551bef2
+# %% ../../nbs/06_trainer/11_run.ipynb #b58274bd
 class Run(RunFolder):
     """A trained, or training, model."""
 
@@ -80,7 +80,10 @@ class Run(RunFolder):
         """The corpus that the run was trained on; or another `source`, all held out, in the run's tokens."""
         if source is not None:
             whole = {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": 1 - 1e-15}
-            return prepare(self.config.override({"data": whole, "train.init_from": None}), for_training=False)
+            corpus = prepare(self.config.override({"data": whole, "train.init_from": None}), for_training=False)
+            if not self.tokenizer.extends(corpus.tokenizer):
+                raise NeurobenchError(f"{source} holds conversations, and {self.path} was not fine-tuned on any")
+            return corpus
         provenance = self.provenance
         cached = machine().cache / "corpora" / provenance["starts"][-1]["corpus"]
         corpus = Corpus(cached) if cached.exists() else prepare(self.config, out=self.path)
