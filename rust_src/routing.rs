@@ -5,7 +5,7 @@
 
 use crate::parallel::{Tiling, for_each};
 use crate::vector::{Element, LANES, load, row, row_mut, splat, store};
-use fearless_simd::{Level, dispatch};
+use fearless_simd::{Level, dispatch, prelude::*};
 use ndarray::{ArrayView1, ArrayView2, ArrayViewMut1, ArrayViewMut2, Axis};
 
 /// Marks each token's `count` highest logits. Ties go to the lower slot, NaN ranks first, and -inf is never marked.
@@ -159,7 +159,8 @@ mod tests {
     #[test]
     fn groups_start_on_blocks_and_an_unchosen_slot_has_no_rows() {
         let chosen = array![[true, false, true], [false, false, true]];
-        let (mut place, mut source, mut offsets) = (Array2::zeros((2, 3)), Array1::zeros(5), Array1::zeros(4));
+        let (mut place, mut source, mut offsets) =
+            (Array2::zeros((2, 3)), Array1::zeros(5), Array1::zeros(4));
         sort(chosen.view(), 2, place.view_mut(), source.view_mut(), offsets.view_mut());
         assert_eq!(place, array![[0, -1, 2], [-1, -1, 3]]);
         assert_eq!((source, offsets), (array![0, -1, 2, 5, -1], array![0, 2, 2, 4]));
