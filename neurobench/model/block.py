@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GENERATOR', 'seeded', 'within', 'gather', 'norm', 'Block']
 
-# %% ../../nbs/04_model/00_block.ipynb #1b4de8dd
+# %% ../../nbs/04_model/00_block.ipynb #200badeb
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
@@ -18,8 +18,9 @@ from ..attention.base import NoAttention
 from ..config.core import Config
 from ..members.base import Member, Output, Span, State
 from ..registry.names import Entry, attentions, banks
+from ..synapses.automaton import grow_matrices
 
-# %% ../../nbs/04_model/00_block.ipynb #b78f5e2a
+# %% ../../nbs/04_model/00_block.ipynb #7df30bce
 GENERATOR = threading.RLock()  # held by whoever reseeds torch's generator, which all threads share
 
 
@@ -32,7 +33,10 @@ def seeded(seed: int, part: str) -> Iterator[None]:
 
 def _build(entry: Entry, cfg: Config, part: str) -> Member:
     with seeded(cfg.train.seed, part):
-        return entry.load()(cfg.model, entry.settings.pick(cfg.flat()))
+        member = entry.load()(cfg.model, entry.settings.pick(cfg.flat()))
+        if cfg.model.automaton_rule:
+            grow_matrices(member, cfg.model.automaton_rule)
+        return member
 
 # %% ../../nbs/04_model/00_block.ipynb #c160dd42
 def within(path: str, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -49,9 +53,13 @@ def gather(hidden: Tensor, parts: Mapping[str, Output]) -> Output:
 
     return Output(hidden, merged(1), merged(2), merged(3))
 
-# %% ../../nbs/04_model/00_block.ipynb #e66e7b96
+# %% ../../nbs/04_model/00_block.ipynb #4d5d0ea7
 def norm(width: int) -> nn.RMSNorm:
     return nn.RMSNorm(width, eps=1e-6)
+
+
+def _gained(x: Tensor, gain: Tensor | None) -> Tensor:
+    return x if gain is None else x * gain
 
 
 class Block(nn.Module):
@@ -65,10 +73,15 @@ class Block(nn.Module):
                 self.add_module(slot, member)
                 self.slots.append(slot)
 
+    def branch(self, slot: str, x: Tensor, state: State, span: Span) -> Output:
+        """What the member in `slot` adds to the stream `x`; `state` is the block's."""
+        normed = _gained(getattr(self, f"{slot}_norm")(x), span.gains.get("input"))
+        output = Output(*getattr(self, slot)(normed, within(slot, state), span))
+        return Output(_gained(output.hidden, span.gains.get("output")), *output[1:])
+
     def forward(self, x: Tensor, state: State, span: Span) -> Output:
         outputs = {}
         for slot in self.slots:
-            normed = getattr(self, f"{slot}_norm")(x)
-            outputs[slot] = Output(*getattr(self, slot)(normed, within(slot, state), span))
+            outputs[slot] = self.branch(slot, x, state, span)
             x = x + outputs[slot].hidden
         return gather(x, outputs)
