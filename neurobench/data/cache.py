@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'prepare']
 
-# %% ../../nbs/05_data/07_cache.ipynb #072aa5f2
+# %% ../../nbs/05_data/07_cache.ipynb #cb8b14ae
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,11 @@ from typing import Any
 from filelock import FileLock
 
 from ..config.core import Config
+from ..config.data import SYMBOL_TASKS
 from ..config.machine import machine
 from .conversations import encode_conversations
 from .corpus import Corpus
+from .needle import needle_document
 from .recall import write_recall
 from .sources import open_source
 from .stories import write_stories
@@ -26,9 +28,13 @@ from ..errors import NeurobenchError
 from ..runs.files import digest, file_digest, staged
 from ..runs.origin import origin_of
 
-# %% ../../nbs/05_data/07_cache.ipynb #7674d0c9
+# %% ../../nbs/05_data/07_cache.ipynb #6630ee6f
 _VERSION = 1
-TASKS = {"stories": write_stories, "recall": write_recall}
+TASKS: dict[str, Callable[[Config, Path], None]] = {
+    "stories": write_stories,
+    "recall": write_recall,
+    "needle": partial(write_recall, document=needle_document),
+}
 
 
 def _recipe(cfg: Config) -> tuple[dict[str, Any], Callable[[Path], None]]:
@@ -37,7 +43,7 @@ def _recipe(cfg: Config) -> tuple[dict[str, Any], Callable[[Path], None]]:
     key = {name: value for name, value in cfg.flat().items() if name.startswith("data.")} | {"version": _VERSION}
     if path := tokenizer_file(data.tokenizer):
         key["data.tokenizer"] = file_digest(path)
-    if data.source == "recall":
+    if data.source in SYMBOL_TASKS:
         key["context"] = cfg.model.context
     elif data.tokenizer == "bpe":
         key["vocab_size"] = cfg.model.vocab_size

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['recall_document', 'write_recall']
 
-# %% ../../nbs/05_data/06_recall.ipynb #769dc619
+# %% ../../nbs/05_data/06_recall.ipynb #b0daf5f7
 import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -37,9 +39,9 @@ def _numerals(symbols: int) -> Tokenizer:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return Tokenizer(backend)
 
-# %% ../../nbs/05_data/06_recall.ipynb #a782a0b0
-def write_recall(cfg: Config, folder: Path) -> None:
-    """Make the `recall` corpus in `folder`."""
+# %% ../../nbs/05_data/06_recall.ipynb #b7cd6d59
+def write_recall(cfg: Config, folder: Path, document: Callable[..., Any] = recall_document) -> None:
+    """Make a corpus in `folder` of `recall` documents, or of others like them."""
     data, context = cfg.data, cfg.model.context
     if 4 * data.pairs >= context or data.pairs >= data.symbols // 2:
         needs = f"model.context above {4 * data.pairs} and data.symbols of {2 * data.pairs + 2} or more"
@@ -48,7 +50,7 @@ def write_recall(cfg: Config, folder: Path) -> None:
     tokens = np.full((data.documents, context), tokenizer.boundary, token_dtype(tokenizer))
     recall = np.full(tokens.shape, -1, np.int8)
     for row in range(data.documents):
-        tokens[row, 1:], answers = recall_document(rng, context - 1, data.pairs, data.symbols, data.random_filler)
+        tokens[row, 1:], answers = document(rng, context - 1, data.pairs, data.symbols, data.random_filler)
         recall[row, 1 + answers] = 0
     tokens.tofile(folder / "tokens.bin")
     training = min(max(1, int((1 - data.val_fraction) * data.documents)), data.documents - 1)

@@ -30,7 +30,7 @@ from .devices import pick_device
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/06_trainer/11_run.ipynb #b58274bd
+# %% ../../nbs/06_trainer/11_run.ipynb #bb550e25
 class Run(RunFolder):
     """A trained, or training, model."""
 
@@ -76,13 +76,13 @@ class Run(RunFolder):
         self._models = dict(list(self._models.items())[-1:]) | {step: model}
         return model
 
-    def corpus(self, source: str | Path | None = None) -> Corpus:
+    def corpus(self, source: str | Path | None = None, **data: Any) -> Corpus:
         """The corpus that the run was trained on; or another `source`, all held out, in the run's tokens."""
         if source is not None:
-            whole = {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": 1 - 1e-15}
+            whole = {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": 1 - 1e-15} | data
             corpus = prepare(self.config.override({"data": whole, "train.init_from": None}), for_training=False)
             if not self.tokenizer.extends(corpus.tokenizer):
-                raise NeurobenchError(f"{source} holds conversations, and {self.path} was not fine-tuned on any")
+                raise NeurobenchError(f"{source} needs tokens that {self.path} lacks (for chat, or a task's symbols)")
             return corpus
         provenance = self.provenance
         cached = machine().cache / "corpora" / provenance["starts"][-1]["corpus"]
