@@ -49,4 +49,37 @@ def softmax_forward(reach: _Array, probability: float, seed: _Array, scores: _Ar
 def softmax_backward(
     reach: _Array, probability: float, seed: _Array, scores: _Array, grads: _Array, threads: int
 ) -> None: ...
+def release_forward(
+    queries: _Array,
+    kinetics: _Array,
+    seed: _Array,
+    options: tuple[int, int, int, float, float],
+    scores: _Array,
+    state: _Array,
+    normaliser: _Array,
+    record: _Array,
+    threads: int,
+) -> None: ...
+def release_backward(
+    queries: _Array,
+    kinetics: _Array,
+    seed: _Array,
+    options: tuple[int, int, int, float, float],
+    learn: bool,
+    state: _Array,
+    totals: _Array,
+    scores: _Array,
+    grads: _Array,
+    to_kinetics: _Array,
+    threads: int,
+) -> None: ...
+def latch_forward(
+    output: _Array,
+    tokens: _Array,
+    options: tuple[float, float, float, bool],
+    state: _Array,
+    gain: _Array,
+    record: _Array,
+    threads: int,
+) -> None: ...
 def drop_out(input: _Array, probability: float, seed: _Array, output: _Array, threads: int) -> None: ...

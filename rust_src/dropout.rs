@@ -17,6 +17,13 @@ where
     x ^ (x >> 16)
 }
 
+/// 24 random bits for each of a row's channels from `first` on.
+#[inline(always)]
+pub fn draw<S: Simd>(row_key: u32x16<S>, first: usize) -> u32x16<S> {
+    let channel = u32x16::from_fn(row_key.simd, |lane| lane as u32) + first as u32;
+    scramble(row_key + channel * 0x9E37_79B9) >> 8
+}
+
 #[derive(Clone, Copy)]
 pub struct Dropout {
     pub probability: f32,
@@ -38,9 +45,7 @@ impl Dropout {
             return values;
         }
         let simd = values.simd;
-        let channel = u32x16::from_fn(simd, |lane| lane as u32) + first as u32;
-        let draw = scramble(row_key + channel * 0x9E37_79B9) >> 8;
-        let dropped = draw.simd_lt((self.probability * 16_777_216.0) as u32);
+        let dropped = draw(row_key, first).simd_lt((self.probability * 16_777_216.0) as u32);
         values * dropped.select(splat(simd, 0.0), splat(simd, 1.0 / (1.0 - self.probability)))
     }
 }

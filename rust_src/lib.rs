@@ -5,10 +5,14 @@
 
 pub mod bank;
 pub mod dropout;
+pub mod latch;
 mod math;
 pub mod parallel;
 #[cfg(feature = "python")]
 mod python;
+pub mod release;
 pub mod scan;
 pub mod softmax;
+mod synapse;
 pub mod vector;
+pub mod vesicles;

@@ -2,7 +2,7 @@
 
 use crate::vector::{Vector, splat};
 use fearless_simd::prelude::*;
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 /// Horner's rule; the highest power comes first.
 #[inline(always)]
@@ -49,14 +49,30 @@ pub fn tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
     (expm1 / (expm1 + 2.0)).copysign(x)
 }
 
+/// `2 atanh(z) / z`, for `|z|` up to 1/3.
+#[inline(always)]
+fn atanh_series<S: Simd>(z: Vector<S>) -> Vector<S> {
+    polynomial(z * z, [2. / 13., 2. / 11., 2. / 9., 2. / 7., 2. / 5., 2. / 3., 2.])
+}
+
+/// The natural logarithm of a positive, normal number.
+#[inline(always)]
+pub fn ln<S: Simd>(x: Vector<S>) -> Vector<S> {
+    // The exponent is chosen so that the mantissa lies between 1/sqrt(2) and sqrt(2).
+    let biased = (x.to_bits() + (1f32.to_bits() - FRAC_1_SQRT_2.to_bits())) >> 23;
+    let mantissa = Vector::from_bits(x.to_bits() - (biased << 23) + 1f32.to_bits());
+    let exponent = Vector::from_bits(biased | 8_388_608f32.to_bits()) - (8_388_608.0 + 127.0);
+    let z = (mantissa - 1.0) / (mantissa + 1.0);
+    z.mul_add(atanh_series(z), x.mul_add(0.0, exponent * LN_2))
+}
+
 /// `ln(1 + exp(x))` and its slope.
 #[inline(always)]
 pub fn softplus<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
     let (tail, _) = exp_and_expm1(-x.abs());
     // ln(1 + tail) = 2 atanh(z), and z is at most 1/3.
     let z = tail / (tail + 2.0);
-    let series = polynomial(z * z, [2. / 13., 2. / 11., 2. / 9., 2. / 7., 2. / 5., 2. / 3., 2.]);
-    (z.mul_add(series, x.max(0.0)), sigmoid_from(x, tail))
+    (z.mul_add(atanh_series(z), x.max(0.0)), sigmoid_from(x, tail))
 }
 
 /// The erf form of GELU and its slope, by Abramowitz and Stegun's formula 7.1.26.
@@ -99,6 +115,15 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn the_logarithm_agrees_with_float64() {
+        let ours = |x: f32| dispatch!(Level::new(), simd => ln(splat(simd, x))[0]);
+        for x in (-600..=600).map(|i| 10f32.powf(i as f32 / 20.0 + 0.01)) {
+            assert!((f64::from(ours(x)) / f64::from(x).ln() - 1.0).abs() < 5e-7, "at {x}");
+        }
+        assert!(ours(f32::NAN).is_nan());
     }
 
     #[test]

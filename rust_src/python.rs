@@ -1,8 +1,10 @@
 //! `neurobench._core`: NumPy views in, results written in place, the GIL released meanwhile.
 
 use crate::dropout::Dropout;
+use crate::latch::Latch;
 use crate::vector::Bf16;
-use crate::{bank, dropout, scan, softmax};
+use crate::vesicles::{Estimator, Vesicles};
+use crate::{bank, dropout, release, scan, softmax};
 use numpy::{
     PyArrayDescrMethods, PyReadonlyArray2 as In2, PyReadonlyArray3 as In3, PyReadonlyArray4 as In4,
     PyReadwriteArray2 as Out2, PyReadwriteArray3 as Out3, PyReadwriteArray4 as Out4, PyUntypedArray,
@@ -163,6 +165,69 @@ mod _core {
     }
 
     #[pyfunction]
+    fn release_forward(
+        py: Python,
+        queries: In3<i32>,
+        kinetics: In2<f32>,
+        seed: In0,
+        options: ReleaseOptions,
+        mut scores: Out3<f32>,
+        mut state: Out3<f32>,
+        mut normaliser: Out2<f32>,
+        mut record: Out4<f32>,
+        threads: usize,
+    ) {
+        let block = block_of(&queries, &kinetics, &seed, options);
+        let (scores, state) = (scores.as_array_mut(), state.as_array_mut());
+        let (normaliser, record) = (normaliser.as_array_mut(), record.as_array_mut());
+        py.detach(|| release::forward(&block, scores, state, normaliser, record, threads));
+    }
+
+    #[pyfunction]
+    fn release_backward(
+        py: Python,
+        queries: In3<i32>,
+        kinetics: In2<f32>,
+        seed: In0,
+        options: ReleaseOptions,
+        learn: bool,
+        state: In3<f32>,
+        totals: In3<f32>,
+        mut scores: Out3<f32>,
+        mut grads: Out3<f32>,
+        mut to_kinetics: Out2<f32>,
+        threads: usize,
+    ) {
+        let block = block_of(&queries, &kinetics, &seed, options);
+        let backward = if learn { release::backward::<true> } else { release::backward::<false> };
+        let (state, totals) = (state.as_array(), totals.as_array());
+        let (scores, grads, to_kinetics) =
+            (scores.as_array_mut(), grads.as_array_mut(), to_kinetics.as_array_mut());
+        py.detach(|| backward(&block, state, totals, scores, grads, to_kinetics, threads));
+    }
+
+    #[pyfunction]
+    fn latch_forward(
+        py: Python,
+        output: Either,
+        tokens: In3<f32>,
+        options: (f32, f32, f32, bool),
+        mut state: Out3<f32>,
+        gain: Either,
+        mut record: Out4<f32>,
+        threads: usize,
+    ) -> PyResult<()> {
+        let (camkii_gain, pp1_gain, bdnf_gamma, bistable) = options;
+        let latch = Latch { camkii_gain, pp1_gain, bdnf_gamma, bistable };
+        with_element!(output, {
+            let (output, mut gain): (In3<T>, Out3<T>) = (output.extract()?, gain.extract()?);
+            let (output, tokens, gain) = (output.as_array(), tokens.as_array(), gain.as_array_mut());
+            let (state, record) = (state.as_array_mut(), record.as_array_mut());
+            py.detach(|| latch.run(output, tokens, state, gain, record, threads));
+        })
+    }
+
+    #[pyfunction]
     fn drop_out(
         py: Python,
         input: Either,
@@ -185,6 +250,25 @@ type In0<'py> = numpy::PyReadonlyArray0<'py, i64>;
 
 fn dropout_of(probability: f32, seed: &In0) -> Dropout {
     Dropout { probability, seed: seed.as_array()[()] as u64 }
+}
+
+/// The first key, the estimator, the vesicles, the temperature and the probability of dropout.
+type ReleaseOptions = (usize, usize, usize, f32, f32);
+
+fn block_of<'a>(
+    queries: &'a In3<i32>,
+    kinetics: &'a In2<f32>,
+    seed: &In0,
+    (first_key, estimator, count, temperature, probability): ReleaseOptions,
+) -> release::Block<'a> {
+    let estimator = [Estimator::StraightThrough, Estimator::Gumbel, Estimator::Normal][estimator];
+    release::Block {
+        queries: queries.as_array(),
+        kinetics: kinetics.as_array(),
+        first_key,
+        vesicles: Vesicles { estimator, count, temperature },
+        dropout: dropout_of(probability, seed),
+    }
 }
 
 fn bank_of<'a, T: numpy::Element>(

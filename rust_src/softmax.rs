@@ -35,12 +35,19 @@ fn visible(row: &mut [f32], keys: Range<usize>) -> &mut [f32] {
 #[inline(always)]
 fn softmax<S: Simd>(simd: S, scores: &[f32], weights: &mut Vec<Vector<S>>) {
     let (lanes, lowest) = (Vector::from_fn(simd, |lane| lane as f32), splat(simd, f32::NEG_INFINITY));
-    let (mut top, mut sum) = (lowest, splat(simd, 0.0));
     weights.clear();
     for i in 0..scores.len().div_ceil(LANES) {
-        let score = lanes.simd_lt((scores.len() - i * LANES) as f32).select(load(simd, scores, i), lowest);
-        top = top.max(score);
-        weights.push(score);
+        weights.push(lanes.simd_lt((scores.len() - i * LANES) as f32).select(load(simd, scores, i), lowest));
+    }
+    normalise(simd, weights);
+}
+
+/// Turns logits into their softmax, and returns the log of its denominator.
+#[inline(always)]
+pub fn normalise<S: Simd>(simd: S, weights: &mut [Vector<S>]) -> f32 {
+    let (mut top, mut sum) = (splat(simd, f32::NEG_INFINITY), splat(simd, 0.0));
+    for logit in weights.iter() {
+        top = top.max(*logit);
     }
     let top = top.reduce_max();
     for weight in weights.iter_mut() {
@@ -51,6 +58,7 @@ fn softmax<S: Simd>(simd: S, scores: &[f32], weights: &mut Vec<Vector<S>>) {
     for weight in weights.iter_mut() {
         *weight *= scale;
     }
+    top - scale.ln()
 }
 
 /// Turns `scores` (batch * heads, queries, keys) into attention weights after dropout.

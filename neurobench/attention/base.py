@@ -33,10 +33,9 @@ def extend_cache(new: State, state: State, span: Span) -> tuple[State, State]:
         return whole, {}
     return whole, {name: value[:, :, max(0, value.shape[2] - span.window + 1) :] for name, value in whole.items()}
 
-# %% ../../nbs/03_blocks/05_attention.ipynb #1b023c25
+# %% ../../nbs/03_blocks/05_attention.ipynb #ff0c0c5a
 def full_cache(state: State, window: int) -> State:
     """A model's `state`, with its cached keys and values at their full length."""
-    short = [
-        name for name, value in state.items() if name.endswith((".keys", ".values")) and value.shape[2] < window - 1
-    ]
+    cached = (".keys", ".values", ".synapses")
+    short = [name for name, value in state.items() if name.endswith(cached) and value.shape[2] < window - 1]
     return state | {name: F.pad(state[name], (0, 0, window - 1 - state[name].shape[2], 0)) for name in short}

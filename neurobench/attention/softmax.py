@@ -17,7 +17,7 @@ from ..kernels.attention import attend
 from ..kernels.noise import dropout
 from ..members.base import Member, Span, State
 
-# %% ../../nbs/03_blocks/07_softmax.ipynb #5886862b
+# %% ../../nbs/03_blocks/07_softmax.ipynb #46a2d16e
 class SoftmaxAttention(Member):
     def __init__(self, shape: ModelConfig, settings: Any) -> None:
         super().__init__(shape, settings)
@@ -25,9 +25,17 @@ class SoftmaxAttention(Member):
         self.output = self.linear(shape.d_model, shape.d_model)
         self.heads = [shape.n_heads, shape.n_kv_heads, shape.n_kv_heads]
 
-    def forward(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
+    def project(self, x: Tensor, span: Span) -> tuple[Tensor, State]:
+        """The queries, and the new `keys` and `values`, each (batch, heads, time, head_dim)."""
         query, key, value = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, 2)
         query, key = rotate(query, span.rotation), rotate(key, span.rotation)
-        seen, state = extend_cache({"keys": key.transpose(1, 2), "values": value.transpose(1, 2)}, state, span)
-        mixed = attend(query.transpose(1, 2), seen["keys"], seen["values"], reach(span), span.window, self.dropout)
-        return dropout(self.output(mixed.transpose(1, 2).flatten(2)), self.dropout), state
+        return query.transpose(1, 2), {"keys": key.transpose(1, 2), "values": value.transpose(1, 2)}
+
+    def combine(self, mixed: Tensor) -> Tensor:
+        """From the heads' results back to the residual stream."""
+        return dropout(self.output(mixed.transpose(1, 2).flatten(2)), self.dropout)
+
+    def forward(self, x: Tensor, state: State, span: Span) -> tuple[Any, ...]:
+        query, new = self.project(x, span)
+        seen, state = extend_cache(new, state, span)
+        return self.combine(attend(query, seen["keys"], seen["values"], reach(span), span.window, self.dropout)), state

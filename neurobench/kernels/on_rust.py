@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHUNK', 'scan_forward', 'scan_backward', 'bank_forward', 'bank_backward', 'softmax_forward', 'softmax_backward',
-           'drop_out']
+           'RELEASE_BLOCK', 'release_forward', 'release_backward', 'latch_forward', 'drop_out']
 
 # %% ../../nbs/02_kernels/08_on_rust.ipynb #ab601392
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def _array(value: Any) -> Any:
     value = value.detach()
     return (value.view(torch.uint16) if value.dtype == torch.bfloat16 else value).numpy()
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #c8302f18
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #64438719
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) == torch.float16 else value for value in arguments]
@@ -41,4 +41,8 @@ bank_forward = _bind(_core.bank_forward, outputs=3)
 bank_backward = _bind(_core.bank_backward, outputs=3)
 softmax_forward = _bind(_core.softmax_forward, outputs=1)
 softmax_backward = _bind(_core.softmax_backward, outputs=2)
+RELEASE_BLOCK = 64
+release_forward = _bind(_core.release_forward, outputs=4)
+release_backward = _bind(_core.release_backward, outputs=3)
+latch_forward = _bind(_core.latch_forward, outputs=3)
 drop_out = _bind(_core.drop_out, outputs=1)

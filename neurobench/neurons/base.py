@@ -5,17 +5,29 @@
 # %% auto #0
 __all__ = ['Bank']
 
-# %% ../../nbs/03_blocks/02_bank.ipynb #a4b8bfad
-from torch import Tensor
+# %% ../../nbs/03_blocks/02_bank.ipynb #e3529a84
+from typing import Any
+
+from torch import Tensor, nn
 
 from ..kernels.bank import forget_at
 from ..kernels.recurrence import scan
 from ..members.base import Member, Span, State
 from ..members.signals import NEURON_AXES, Edit
 
-# %% ../../nbs/03_blocks/02_bank.ipynb #055f4c5a
+# %% ../../nbs/03_blocks/02_bank.ipynb #0c4e99d3
 class Bank(Member):
     """Base class of neuron banks. Define `forward(x, state, span)`, returning `(output, state)`."""
+
+    output: nn.Linear
+
+    def neurons(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
+        """The hidden layer and the state, for a bank that ends in a matrix `output` and defines no `forward`."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x, state, span)")
+
+    def forward(self, x: Tensor, state: State, span: Span) -> tuple[Any, ...]:
+        hidden, state = self.neurons(x, state, span)
+        return self.output(hidden), state
 
     def recur(self, decay: Tensor, update: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
         """Every state of `s[t] = decay[t] * s[t-1] + update[t]`, and the state to return."""

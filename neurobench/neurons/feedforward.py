@@ -16,7 +16,7 @@ from ..kernels.noise import dropout
 from ..members.base import Span, State
 from .base import Bank
 
-# %% ../../nbs/03_blocks/04_feedforward.ipynb #96fcf0c7
+# %% ../../nbs/03_blocks/04_feedforward.ipynb #98a48f24
 class FeedForward(Bank):
     """A bank without state; a subclass gives `parts` and `activation`."""
 
@@ -30,10 +30,10 @@ class FeedForward(Bank):
     def activation(self, *parts: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
+    def neurons(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
         projected = self.project(x)
         hidden = self.activation(*projected.chunk(self.parts, -1)) if self.parts > 1 else self.activation(projected)
-        return self.output(dropout(self.signal("hidden", hidden), self.dropout)), {}
+        return dropout(self.signal("hidden", hidden), self.dropout), {}
 
 # %% ../../nbs/03_blocks/04_feedforward.ipynb #7c69c06b
 class Gated(FeedForward):

@@ -19,7 +19,7 @@ from ..members.base import Span, State
 from .base import Bank
 from ..registry.builtin import MixSettings, TimeScaleSettings
 
-# %% ../../nbs/03_blocks/03_stateful.ipynb #985da9ff
+# %% ../../nbs/03_blocks/03_stateful.ipynb #9a7a3151
 class _MixingBank(Bank):
     parts = 3  # raw, gate, modulation
 
@@ -33,7 +33,7 @@ class _MixingBank(Bank):
         """Each neuron's decay rate, and the bias of its step size."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
+    def neurons(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
         projected = self.project(x).unflatten(-1, (self.parts, -1))
         rate, delta_bias = self.rate_and_bias()
         parameters = torch.stack([rate, self.state_weight_logit.sigmoid(), delta_bias])
@@ -45,7 +45,7 @@ class _MixingBank(Bank):
             hidden, last = dropout(hidden, self.dropout), states[:, -1]
         else:
             hidden, last = neuron_bank(projected, parameters, state.get("state"), span.reset, self.dropout)
-        return self.output(hidden), {"state": last}
+        return hidden, {"state": last}
 
 # %% ../../nbs/03_blocks/03_stateful.ipynb #16a20210
 def initial_half_lives(neurons: int, settings: TimeScaleSettings) -> Tensor:

@@ -64,7 +64,7 @@ class ReleaseSettings(KineticSettings):
     lateral_radius: int = setting(2, "Neighbours on each side", ge=1, le=16, requires="synapse.lateral_gain")
     release_ramp: int = setting(0, "Training steps over which the synapses' effect comes in", ge=0)
 
-# %% ../../nbs/00_core/02a_synapse_settings.ipynb #50ce7a70
+# %% ../../nbs/00_core/02a_synapse_settings.ipynb #b05b77f2
 _SLOW = "synapse.eta_slow"
 
 
@@ -73,6 +73,9 @@ class HebbianSettings(Settings):
 
     section: ClassVar[str] = "synapse"
     mechanism: ClassVar[str] = "The bank's output projection has fast weights, written as the text is read"
+    base_bank: Literal["relu2", "swiglu", "gated", "selective", "stateful", "memoryless"] = setting(
+        "relu2", "The bank that is given the fast weights", requires={"model.bank": ["hebbian"]}
+    )
     rank_eligibility: int = setting(16, "Numbers in the key of a fast weight", ge=1, le=256)
     rho_elig: float = setting(0.95, "Initial share of the fast store kept at each token", ge=0.01, le=0.998)
     eta_slow: float = setting(0.02, "Initial write gain of the slow store", ge=0, le=10, off=0)
