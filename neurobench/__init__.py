@@ -8,7 +8,7 @@ __all__ = []
 # %% ../nbs/00_core/09_index.ipynb #624c9ee7
 from .lazy import lazy_names
 
-# %% ../nbs/00_core/09_index.ipynb #aa3cb0b0
+# %% ../nbs/00_core/09_index.ipynb #34196812
 __version__ = "0.1.0"
 
 __getattr__, __dir__ = lazy_names(
@@ -18,14 +18,16 @@ __getattr__, __dir__ = lazy_names(
         "registry.settings": ["Settings", "setting"],
         "registry.plugins": ["register_bank", "load_plugin"],
         "config.core": ["Config"],
+        "config.mechanisms": ["mechanisms"],
         "kernels": [],
         "members.base": ["Output", "Span", "StepEnd"],
         "members.signals": ["Edit", "tap"],
         "neurons.base": ["Bank"],
+        "synapses.hebbian": ["consolidate"],
         "model.sizing": ["build_model", "count_parameters"],
         "data.cache": ["prepare"],
         "trainer.run": ["Run"],
-        "trainer.loop": ["train", "run_folder"],
+        "trainer.loop": ["train", "run_folder", "create_run"],
         "analysis": [],
         "analysis.tracing": ["trace"],
         "analysis.interventions": ["Intervention", "intervene"],

@@ -6,7 +6,7 @@
 __all__ = ['SMALL', 'CONTRACTS', 'perturbed_model', 'ContractError', 'causal', 'independent', 'resets', 'streams', 'pure',
            'bounded', 'checkpoints', 'backends_agree', 'knobs_act', 'check_bank']
 
-# %% ../nbs/11_interface/00_checks.ipynb #bd58863a
+# %% ../nbs/11_interface/00_checks.ipynb #ce899388
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -20,7 +20,7 @@ from .errors import NeurobenchError
 from .kernels.backends import use
 from .model.block import seeded
 from .model.language_model import LanguageModel
-from .registry.names import banks
+from .registry.names import attentions, banks
 from .trainer.devices import pick_device
 from .trainer.learner import Learner
 from .trainer.world import World
@@ -152,7 +152,7 @@ def backends_agree(cfg: Config) -> None:
         expected = _everything(perturbed_model(cfg.override({"train.device": "cpu"})).double())
     _all_same(_everything(perturbed_model(cfg)), expected, "float32 differs from the float64 reference in")
 
-# %% ../nbs/11_interface/00_checks.ipynb #145d5cff
+# %% ../nbs/11_interface/00_checks.ipynb #2ccea546
 def _moves(cfg: Config, key: str) -> list[Config]:
     value, moved = cfg.flat()[key], []
     scaled = [type(value)(value / 2), value * 2, value + 1] if type(value) in (int, float) else [True, False]
@@ -170,8 +170,9 @@ def knobs_act(cfg: Config) -> None:
         return model.eval()(ids)[0]
 
     usual = behaviour(cfg)
-    for key in banks[cfg.model.bank].settings.roles().keys() & cfg.flat().keys():
-        if moves := _moves(cfg, key):
+    own = banks[cfg.model.bank].settings.roles() | attentions[cfg.model.attention].settings.roles()
+    for key in own.keys() & cfg.flat().keys():
+        if not cfg.roles()[key].delayed and (moves := _moves(cfg, key)):
             _require(any((behaviour(move) - usual).abs().max() > 1e-4 for move in moves), f"{key} has no effect")
 
 # %% ../nbs/11_interface/00_checks.ipynb #066aafb9

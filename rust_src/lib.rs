@@ -10,7 +10,10 @@ mod math;
 pub mod parallel;
 #[cfg(feature = "python")]
 mod python;
+#[cfg(feature = "python")]
+mod python_routing;
 pub mod release;
+pub mod routing;
 pub mod scan;
 pub mod softmax;
 mod synapse;

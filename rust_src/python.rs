@@ -13,7 +13,7 @@ use numpy::{
 use pyo3::prelude::*;
 
 /// A float32 or bfloat16 array.
-type Either<'py> = Bound<'py, PyUntypedArray>;
+pub(crate) type Either<'py> = Bound<'py, PyUntypedArray>;
 
 /// Runs `$body` with `T` as the element type of `$array`.
 macro_rules! with_element {
@@ -28,11 +28,17 @@ macro_rules! with_element {
         Ok(())
     }};
 }
+pub(crate) use with_element;
 
 #[pymodule]
 #[allow(clippy::too_many_arguments)]
 mod _core {
     use super::*;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::python_routing::register(module)
+    }
 
     #[pymodule_export]
     const CHUNK: usize = bank::CHUNK;

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['CHUNK', 'scan_forward', 'scan_backward', 'bank_forward', 'bank_backward', 'softmax_forward', 'softmax_backward',
-           'RELEASE_BLOCK', 'release_forward', 'release_backward', 'latch_forward', 'drop_out']
+           'RELEASE_BLOCK', 'release_forward', 'release_backward', 'latch_forward', 'drop_out', 'route_choose',
+           'route_sort', 'route_spread', 'route_collect', 'route_dots']
 
 # %% ../../nbs/02_kernels/08_on_rust.ipynb #ab601392
 from collections.abc import Callable
@@ -22,7 +23,7 @@ def _array(value: Any) -> Any:
     value = value.detach()
     return (value.view(torch.uint16) if value.dtype == torch.bfloat16 else value).numpy()
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #64438719
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #8593d6c0
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) == torch.float16 else value for value in arguments]
@@ -46,3 +47,8 @@ release_forward = _bind(_core.release_forward, outputs=4)
 release_backward = _bind(_core.release_backward, outputs=3)
 latch_forward = _bind(_core.latch_forward, outputs=3)
 drop_out = _bind(_core.drop_out, outputs=1)
+route_choose = _bind(_core.route_choose, outputs=1)
+route_sort = _bind(_core.route_sort, outputs=3)
+route_spread = _bind(_core.route_spread, outputs=1)
+route_collect = _bind(_core.route_collect, outputs=1)
+route_dots = _bind(_core.route_dots, outputs=1)

@@ -53,10 +53,12 @@ class Hebbian:
     def __new__(cls, shape: ModelConfig, settings: HebbianSettings) -> Any:
         return _with_fast_weights(banks[settings.base_bank].load())(shape, settings)
 
-# %% ../../nbs/03_synapses/04_hebbian.ipynb #5c033596
+# %% ../../nbs/03_synapses/04_hebbian.ipynb #8185dc0f
 def consolidate(model: Any, batches: Tensor | Iterable[Tensor]) -> list[float]:
     """Read `batches` of ids, and write what the slow stores learn into the weights; returns each change's norm."""
-    found = {path: bank for path, bank in model.named_modules() if isinstance(bank, WithFastWeights)}
+    found = {
+        path: bank for path, bank in model.named_modules() if isinstance(getattr(bank, "stores", None), FastWeights)
+    }
     if not found or any(bank.stores.log_eta_slow is None for bank in found.values()):
         raise NeurobenchError("the model has no slow store; it needs model.bank=hebbian, with synapse.eta_slow above 0")
     sums: State = {}
