@@ -6,7 +6,8 @@
 __all__ = ['BLOCK', 'route_choose', 'choose', 'Plan', 'route_sort', 'sort_tokens', 'route_spread', 'route_collect', 'route_dots',
            'of_rows', 'of_pairs', 'spread', 'collect']
 
-# %% ../../nbs/02_kernels/30_routing.ipynb #383776df
+# %% ../../nbs/02_kernels/30_routing.ipynb #7874721b
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ def choose(logits: Tensor, count: int) -> Tensor:
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
     return torch.zeros_like(logits, dtype=torch.bool).scatter(1, best, True) & (logits != -torch.inf)
 
-# %% ../../nbs/02_kernels/30_routing.ipynb #2f0f4d09
+# %% ../../nbs/02_kernels/30_routing.ipynb #54d60ee8
 BLOCK = 64
 
 
@@ -45,7 +46,8 @@ class Plan(NamedTuple):
 
 
 def _blank_plan(chosen: Tensor, rows: int, _block: int) -> tuple[Tensor, Tensor, Tensor]:
-    return Plan(*(empty(shape, chosen, torch.int64) for shape in (chosen.shape, [rows], [chosen.shape[1] + 1])))[:]
+    new = partial(empty, like=chosen, dtype=torch.int64)
+    return new(chosen.shape), new([rows]), new([chosen.shape[1] + 1])
 
 
 @operator
@@ -57,11 +59,11 @@ def route_sort(chosen: Tensor, rows: int, block: int) -> tuple[Tensor, Tensor, T
 
 route_sort.register_fake(_blank_plan)
 
-# %% ../../nbs/02_kernels/30_routing.ipynb #bff1685d
+# %% ../../nbs/02_kernels/30_routing.ipynb #ee0b4d21
 def sort_tokens(x: Tensor, chosen: Tensor, most: int, experts: int) -> Plan:
     """The plan for the tokens `x`, each of which has chosen at most `most` of at most `experts` live slots."""
     backend, pairs = backend_for(x), len(x) * most
-    block = BLOCK if backend == "triton" or pairs >= BLOCK * experts else 1
+    block = BLOCK if backend == "triton" or (x.itemsize == 2 and pairs >= BLOCK * experts) else 1
     rows = (pairs + min(experts, pairs) * (block - 1)) // block * block
     if backend == "rust":
         return Plan(*route_sort(chosen, rows, block))

@@ -30,7 +30,7 @@ def count_parameters(model: Config | nn.Module, active: bool = False) -> int:
         single = LanguageModel(model.override({"model.n_layers": 1}))
     return count_parameters(single, active) + (model.model.n_layers - 1) * count_parameters(single.blocks, active)
 
-# %% ../../nbs/04_model/02_sizing.ipynb #bc6a48c1
+# %% ../../nbs/04_model/02_sizing.ipynb #32c55df3
 def step_flops(cfg: Config) -> float:
     """The operations in one optimizer step's matrix products."""
     shape, train = cfg.model, cfg.train
@@ -40,7 +40,8 @@ def step_flops(cfg: Config) -> float:
     block += sum(module.used_weights for module in model.blocks.modules() if isinstance(module, Stack))
     near = min(shape.window, shape.context)
     keys = shape.window if train.carry_state else near - near * (near - 1) / (2 * shape.context)
-    attention = 12 * shape.d_model * keys if hasattr(model.blocks[0], "attention") else 0
+    hops = getattr(model.blocks[0].attention, "hops", 1) if hasattr(model.blocks[0], "attention") else 0
+    attention = 12 * shape.d_model * keys * hops
     per_token = shape.n_layers * (6 * block + attention) + 6 * model.head_weight.numel()
     return per_token * shape.context * train.batch_size * train.grad_accum
 

@@ -23,7 +23,7 @@ from ..registry.names import banks
 from .devices import DTYPES
 from .world import World
 
-# %% ../../nbs/06_trainer/03_acceleration.ipynb #6b5f6cc8
+# %% ../../nbs/06_trainer/03_acceleration.ipynb #eeb5cff2
 def compiles(cfg: Config, world: World) -> bool:
     if cfg.train.compile is not None:
         return cfg.train.compile
@@ -33,7 +33,7 @@ def compiles(cfg: Config, world: World) -> bool:
 
 
 def uses_graph(cfg: Config, world: World) -> bool:
-    if world.device.type != "cuda" or world.size > 1 or cfg.model.gradient_checkpointing:
+    if world.device.type != "cuda" or world.size > 1 or cfg.model.gradient_checkpointing or cfg.model.reversible:
         return False
     small = cfg.model.bank in banks.built_in and step_flops(cfg) / cfg.train.grad_accum < 3e12
     return small if cfg.train.cuda_graph is None else cfg.train.cuda_graph
