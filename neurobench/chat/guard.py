@@ -41,14 +41,15 @@ def foreign(host: str, origin: str | None, names: Collection[str]) -> str | None
         return f"the Origin header {origin!r} is not this server's own page"
     return None
 
-# %% ../../nbs/09_chat/04_guard.ipynb #c2a06172
+# %% ../../nbs/09_chat/04_guard.ipynb #f8aeb13f
 async def _body(request: Request, limit: int) -> bytes | None:
     """The body, or None if it is over `limit`."""
     if int(request.headers.get("content-length", 0)) > limit:
         return None
     body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > limit:
+        body += chunk
+        if len(body) > limit:
             return None
     return bytes(body)
 

@@ -14,13 +14,13 @@ from pathlib import Path
 from ..data.stories import FACTS, WORDS, story
 from ..runs.files import write_text
 
-# %% ../../nbs/09_chat/00_questions.ipynb #a25d3944
+# %% ../../nbs/09_chat/00_questions.ipynb #b493668c
 QUESTIONS = {
-    "hero": "Who was it?",
-    "friend": "Who came?",
-    "place": "Where was it?",
-    "toy": "What toy?",
-    "weather": "What weather?",
+    "hero": ("Who was it?", "It was {}."),
+    "friend": ("Who came?", "The {}."),
+    "place": ("Where was it?", "At the {}."),
+    "toy": ("What toy?", "The {}."),
+    "weather": ("What weather?", "It was {}."),
 }
 
 
@@ -31,8 +31,9 @@ def story_questions(count: int, seed: int = 1) -> Iterator[list[dict[str, str]]]
         text, labels = story(rng)
         messages: list[dict[str, str]] = []
         for fact in rng.sample(FACTS, 3):
-            question = QUESTIONS[fact] if messages else f"{text} {QUESTIONS[fact]}"
-            answer = f"It was {WORDS[fact][labels[-1, FACTS.index(fact)]]}."
+            question, answer = QUESTIONS[fact]
+            question = question if messages else f"{text} {question}"
+            answer = answer.format(WORDS[fact][labels[-1, FACTS.index(fact)]])
             messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         yield messages
 
