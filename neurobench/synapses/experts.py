@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blended', 'Slots', 'Experts']
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #ee96d9e0
+# %% ../../nbs/03_synapses/13_experts.ipynb #af0332a0
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +19,8 @@ from ..members.base import Output, Span, State
 from ..members.stack import Stack
 from ..neurons.base import Bank
 from ..registry.experts import MoeSettings
+from ..registry.synapses import HebbianSettings
+from .expert_stores import ExpertStores
 from .lineage import Lineage
 from .metabolism import Metabolism, dead_fraction, gini
 from .routers import ROUTERS, Routing, crowding, imbalance, route
@@ -27,7 +29,7 @@ from .routers import ROUTERS, Routing, crowding, imbalance, route
 def blended(before: Routing, after: Routing, blend: Tensor) -> Routing:
     return Routing(before.gates.lerp(after.gates, blend), before.chosen | after.chosen, after.probabilities)
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #3f390898
+# %% ../../nbs/03_synapses/13_experts.ipynb #eb444930
 class Slots(Bank):
     Settings = MoeSettings
     settings: MoeSettings
@@ -43,6 +45,8 @@ class Slots(Bank):
         self.output = Stack(slots, first, used, width, shape.d_model, shape.init_std)
         self.router = ROUTERS[settings.router](shape, settings)
         self.metabolism, self.lineage = Metabolism(shape.d_model, settings), Lineage(first)
+        plastic, constants = settings.expert == "hebbian", settings.borrowed(HebbianSettings)
+        self.stores = ExpertStores(shape, constants, width, shape.d_model) if plastic else None
         self.project.live = self.output.live = self.lineage.live
         self.register_buffer("alive", (torch.arange(slots) < first).repeat(2, 1))
         self.register_buffer("bias", torch.zeros(2, slots))
@@ -64,7 +68,7 @@ class Slots(Bank):
         pairs = F.pad(values[:, None], (0, 1), value=1)
         return {f"mean/{name}": pair for name, pair in zip([*vitals, *whole], pairs, strict=True)}
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #11afc229
+# %% ../../nbs/03_synapses/13_experts.ipynb #d204cf4d
 class Experts(Slots):
     def _sized_for(self, x: Tensor) -> tuple[Sequence[int], bool]:
         """The slots that may be in use, and whether an event may be under way."""
@@ -103,7 +107,13 @@ class Experts(Slots):
         hidden = self._neurons(spread(narrow, torch.ones_like(gates), plan), plan, x)
         rows = self.output(hidden, plan.offsets)
         output = collect(rows, gates, plan).view(x.shape)
-        return Output(output, {}, *self._account(tokens, gates, probabilities, rows, plan))
+        losses, statistics = self._account(tokens, gates, probabilities, rows, plan)
+        if self.stores is None:
+            return Output(output, {}, losses, statistics)
+        weights = (gates * self.metabolism.gains()[2]).view(*x.shape[:2], -1)
+        added, carried, _, counted = self.stores.recalled(hidden, rows, weights, plan, slots, state, span)
+        output = output + self.signal("fast_read", added, ("batch", "time", "unit"))
+        return Output(output, carried, losses, statistics | (counted or {}))
 
     def _account(
         self, tokens: Tensor, gates: Tensor, probabilities: Tensor, rows: Tensor, plan: Plan

@@ -71,7 +71,7 @@ class Surgery(Experts):
         lineage.recount()
         self.blend.zero_()
 
-# %% ../../nbs/03_synapses/14_lifecycle.ipynb #c7d2afb4
+# %% ../../nbs/03_synapses/14_lifecycle.ipynb #dca3f055
 class Mixture(Surgery):
     """The `moe` bank."""
 
@@ -106,6 +106,8 @@ class Mixture(Surgery):
     def between_steps(self, end: StepEnd) -> None:
         settings, lineage = self.settings, self.lineage
         self.metabolism.update(end.statistics, self.alive.any(0))
+        if self.stores:
+            self.stores.consolidate(self.output, end)
         lineage.step += 1
         due = settings.splitmerge_every and lineage.step % settings.splitmerge_every == 0
         if due and lineage.step >= settings.splitmerge_warmup and not lineage.left and (events := self._due()):

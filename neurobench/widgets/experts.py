@@ -43,9 +43,9 @@ def layer_view(census: dict[str, Any], routing: Tensor) -> dict[str, Any]:
     ]
     return {"step": census["step"], "family": family, "living": living, "gates": gates}
 
-# %% ../../nbs/09_widgets/05_experts.ipynb #4110ee56
+# %% ../../nbs/09_widgets/05_experts.ipynb #ed540fff
 class ExpertExplorer(Explorer):
-    scripts = (*Explorer.scripts, "experts.js")  # type: ignore[assignment]
+    scripts = (*Explorer.scripts, "experts.js")
     _esm = widget_module(scripts)
     parts = traitlets.List(traitlets.Enum((*PARTS, "experts")), [*PARTS, "experts"]).tag(sync=True)
     experts = traitlets.Dict().tag(sync=True)
