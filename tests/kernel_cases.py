@@ -23,11 +23,9 @@ def outputs_and_gradients(function, inputs):
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    weights = [
-        weight.bfloat16().to(output)
-        for weight, output in zip(draw(1, *(out.shape for out in outputs)), outputs, strict=True)
-    ]
-    return [*outputs, *torch.autograd.grad(outputs, inputs, weights, allow_unused=True, materialize_grads=True)]
+    smooth = [output for output in outputs if output.requires_grad]
+    weights = [weight.bfloat16().to(smooth[i]) for i, weight in enumerate(draw(1, *(out.shape for out in smooth)))]
+    return [*outputs, *torch.autograd.grad(smooth, inputs, weights, allow_unused=True, materialize_grads=True)]
 
 
 def bank_inputs(shape, parts, dtype=torch.float32, seed=0):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import assert_near, assert_same_bits
 from kernel_cases import KernelCases
+from synapse_cases import SynapseCases
 
 import neurobench as nb
 from neurobench import checks
@@ -19,7 +20,7 @@ from neurobench.trainer.world import World
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-class TestTriton(KernelCases):
+class TestTriton(KernelCases, SynapseCases):
     backend, device, examples = "triton", "cuda", 4
     shapes = [(3, 65, 17), (2, 129, 530), (40, 40, 512)]  # each new pattern of sizes is another compilation
 

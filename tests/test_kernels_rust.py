@@ -4,13 +4,14 @@ from helpers import assert_near
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import KernelCases, bank_inputs, draw, outputs_and_gradients
+from synapse_cases import SynapseCases
 
 import neurobench as nb
 from neurobench.kernels import attend, backends, neuron_bank, scan, summed_loss, use
 from neurobench.kernels.attention import visible
 
 
-class TestRust(KernelCases):
+class TestRust(KernelCases, SynapseCases):
     backend = "rust"
 
 

@@ -6,10 +6,12 @@ import torch
 import triton
 from helpers import assert_near
 from kernel_cases import DTYPES, KernelCases, bank_inputs, outputs_and_gradients
+from synapse_cases import EVERYTHING, OPTIONS, SynapseCases, release_case
 
 import neurobench as nb
 from neurobench import checks
 from neurobench.kernels import neuron_bank, on_triton, scan, use
+from neurobench.kernels.latch import Latch, consolidation_gain
 from neurobench.kernels.triton import bank, recurrence, tiles
 
 
@@ -26,8 +28,8 @@ def scan_as_a_tree(self, tensors):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on lanes that a `where` discards
-class TestInterpreted(KernelCases):
-    backend, examples = "triton", 8
+class TestInterpreted(KernelCases, SynapseCases):
+    backend, examples, long = "triton", 8, 18
 
     @pytest.fixture(autouse=True)
     def tree(self, monkeypatch):
@@ -84,13 +86,14 @@ class TestCompiled:
             torch.float32: "fp32",
             torch.bfloat16: "bf16",
             torch.float16: "fp16",
+            torch.int32: "i32",
             torch.int64: "i64",
             torch.bool: "u1",
         }
         binaries = []
 
         def compile_only(kernel, *arguments, grid, warmup, **constants):
-            options = {name: constants.pop(name) for name in ("num_warps", "enable_fp_fusion")}
+            options = {name: constants.pop(name) for name in ("num_warps", "enable_fp_fusion") if name in constants}
             signature, attributes = dict.fromkeys(kernel.arg_names, "constexpr"), {}
             for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
                 is_tensor = isinstance(value, torch.Tensor)
@@ -116,6 +119,20 @@ class TestCompiled:
     def test_scan(self, dtype, shape, compiled):
         outputs_and_gradients(scan, [torch.ones(shape, dtype=dtype)] * 2)
         assert len(compiled) == (4 if shape[1] > 1 else 2)
+
+    @pytest.mark.parametrize(
+        ("options", "time"), [(OPTIONS[0], 1), (OPTIONS[2] | EVERYTHING, 32), (OPTIONS[3], 9)], ids=str
+    )
+    def test_release(self, options, time, compiled):
+        outputs_and_gradients(*release_case(options, (1, 1, time), window=32, dropout=0.1 * (time > 9)))
+        assert len(compiled) == 3
+
+    @pytest.mark.parametrize(("dtype", "bistable"), [(torch.float32, True), (torch.bfloat16, False)])
+    def test_latch(self, dtype, bistable, compiled):
+        consolidation_gain(
+            Latch(bistable=bistable), torch.ones(1, 9, 64, dtype=dtype), torch.ones(1, 9), watched=bistable
+        )
+        assert len(compiled) == 1
 
     @pytest.mark.parametrize(("parts", "probability"), [(4, 0.1), (3, 0.0)])
     @pytest.mark.parametrize(("dtype", "shape"), CASES)

@@ -21,7 +21,7 @@ from .release import STORES, at_rest
 from .synaptic_blocks import SIGNALS, Problem, fused_answer, reference_answer, walk, walk_back
 from .vesicles import ESTIMATORS
 
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #9cfdf1bb
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #f1a21cdc
 def _problem(tensors: list[Tensor], sizes: list[int], rates: list[float]) -> Problem:
     return Problem._make([*tensors, *sizes, *rates])
 
@@ -30,14 +30,15 @@ def _problem(tensors: list[Tensor], sizes: list[int], rates: list[float]) -> Pro
 def synaptic_forward(
     tensors: list[Tensor], sizes: list[int], rates: list[float], backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return walk(_problem(tensors, sizes, rates), partial(fused_answer, backend), implementation(backend).RELEASE_BLOCK)
+    kernels = implementation(backend)
+    return walk(_problem(tensors, sizes, rates), partial(fused_answer, kernels), kernels.RELEASE_BLOCK)
 
 
 @operator
 def synaptic_backward(
     tensors: list[Tensor], sizes: list[int], rates: list[float], backend: str, learn: bool, results: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return walk_back(_problem(tensors, sizes, rates), backend, learn, *results)
+    return walk_back(_problem(tensors, sizes, rates), implementation(backend), learn, *results)
 
 # %% ../../nbs/02_kernels/24_synaptic.ipynb #5f004085
 def _forward_outputs(tensors: list[Tensor], sizes: list[int], rates: list[float], _: str) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIGNALS', 'Answer', 'Problem', 'walk', 'reference_answer', 'fused_answer', 'walk_back']
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #a3b31521
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #aafb3336
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import implementation
 from .lateral import inhibit, inhibit_backward
 from .release import Kinetics, release_step
 from .vesicles import ESTIMATORS, random_bits, random_share
@@ -45,7 +44,7 @@ class Problem(NamedTuple):
         options = (keys.start, self.estimator, self.count, self.temperature, self.probability)
         return self.queries[:, rows], self.kinetics, self.seed, options
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #bb62b652
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #08b11606
 SIGNALS = ("calcium", "rrp", "release", "energy", "attention")
 Answer = Callable[[Problem, slice, slice, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor, Tensor]]
 
@@ -65,7 +64,8 @@ def walk(p: Problem, answer: Answer, size: int) -> tuple[Tensor, Tensor, Tensor,
     for start in range(0, time, size):
         rows = slice(start, min(time, start + size))
         keys = slice(max(0, total - time + start - p.window + 1), total - time + rows.stop)
-        state, stop = torch.cat([state, p.state[..., stop : keys.stop]], 2)[..., keys.start - keys.stop :], keys.stop
+        dropped = max(0, keys.start - (stop - state.shape[2]))
+        state, stop = torch.cat([state[..., dropped:], p.state[..., max(stop, keys.start) : keys.stop]], 2), keys.stop
         scores = p.query[:, rows] @ p.key[:, keys].mT
         scores = inhibit(scores, p.seen(rows, keys), p.lateral_gain, p.radius) if p.radius else scores
         watched = min(rows.stop - start, max(0, rows.stop - time + p.watched))
@@ -108,21 +108,21 @@ def reference_answer(
     record = torch.stack([torch.stack(values, 1)[:, len(values) - watched :] for values in noted.values()], 1)
     return weights, torch.zeros_like(weights[..., 0]), state, record  # autograd needs no normaliser
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #9750793a
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #ff756ec5
 def fused_answer(
-    backend: str, p: Problem, rows: slice, keys: slice, scores: Tensor, state: Tensor, watched: int
+    kernels: Any, p: Problem, rows: slice, keys: slice, scores: Tensor, state: Tensor, watched: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     heads, queries, columns = scores.shape
     normaliser, record = scores.new_empty(heads, queries), scores.new_zeros(heads, len(SIGNALS), watched, columns)
-    implementation(backend).release_forward(*p.for_kernel(rows, keys), scores, state, normaliser, record)
+    kernels.release_forward(*p.for_kernel(rows, keys), scores, state, normaliser, record)
     return scores, normaliser, state, record
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #80f70529
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #40b88cd8
 def walk_back(
-    p: Problem, backend: str, learn: bool, output: Tensor, normaliser: Tensor, grad: Tensor
+    p: Problem, kernels: Any, learn: bool, output: Tensor, normaliser: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the query, the key, the value and, with `learn`, the kinetics."""
-    time, total, kernels = p.query.shape[1], p.key.shape[1], implementation(backend)
+    time, total = p.query.shape[1], p.key.shape[1]
     to_query, to_key, to_value, to_kinetics = (tensor.new_zeros(tensor.shape) for tensor in p[:4])
     totals = torch.stack([normaliser, torch.linalg.vecdot(output, grad)], 2)
     for start in range(max(0, total - time - p.window + 1), total, kernels.RELEASE_BLOCK):

@@ -1,0 +1,119 @@
+"""What any fast backend must do for release and the latch, as tests that each backend's file inherits."""
+
+import math
+
+import pytest
+import torch
+from helpers import assert_near
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_cases import TOLERANCE, draw
+
+from neurobench.kernels import use
+from neurobench.kernels.latch import Latch, consolidation_gain
+from neurobench.kernels.release import at_rest
+from neurobench.kernels.synaptic import ReleaseOptions, synaptic_attend
+from neurobench.kernels.vesicles import ESTIMATORS
+from neurobench.registry.synapses import ReleaseSettings
+from neurobench.synapses.kinetics import KineticConstants
+
+EVERYTHING = {"endo_delay": 3, "rab_staging": True, "doc2_rate": 0.2, "lateral_gain": 0.5}
+OPTIONS = [
+    {"stochastic_train_frac": 0},
+    *({"stochastic_mode": mode, "stochastic_tau": 0.7, "stochastic_count_cap": 5} for mode in ESTIMATORS),
+    EVERYTHING,
+    {"alpha_ca": 8, "buf_on": 3, "energy_cost_rel": 0.5, "endo_delay": 1},  # every clamp binds
+]
+
+
+def release_case(options, shape=(2, 2, 20), window=12, cached=0, dropout=0.0, dtype=torch.float32, seed=0):
+    """A function from query, key, value and kinetics to the output, the state and the signals; and its inputs."""
+    (batch, heads, time), s = shape, ReleaseSettings(**options)
+    keys = (batch, 1, cached + time, 6)
+    query, key, value, chance, start = draw(seed, (*shape, 6), keys, keys, (batch, time), (batch, heads, keys[2], 1))
+    position = torch.arange(cached, cached + time).repeat(batch, 1)
+    position[-1, time // 2 :] = torch.arange(time - time // 2)  # a reset
+    state = at_rest(s.endo_delay, key).T.repeat(batch, heads, cached + time, 1)
+    state[:, :, :cached] = (0.3 * start[:, :, :cached] + torch.arange(state.shape[3]).cos()).sigmoid()
+
+    def attend(query, key, value, kinetics):
+        torch.manual_seed(seed)
+        device = query.device
+        noisy = (chance > 0).to(device) if s.stochastic_train_frac else None
+        lateral = torch.tensor(s.lateral_gain, device=device) if s.lateral_gain else None
+        drawn = (s.stochastic_mode, s.stochastic_count_cap, s.stochastic_tau)
+        given = ReleaseOptions(noisy, *drawn, lateral, s.lateral_radius, dropout)
+        reach = position.clamp(max=window - 1).to(device)
+        mixed, last, signals = synaptic_attend(
+            query, key, value, kinetics, state.to(device), reach, window, given, time
+        )
+        return mixed, last, *(signal.detach() for signal in signals.values())
+
+    kinetics = KineticConstants(s, heads, 20)() * torch.linspace(0.8, 1, heads)[:, None]
+    return attend, [(1.5 * query).to(dtype), key.to(dtype), value.to(dtype), kinetics]
+
+
+class SynapseCases:
+    """To be mixed into a `KernelCases`."""
+
+    long = 150
+
+    @pytest.fixture(autouse=True)
+    def one_seed_on_every_device(self, monkeypatch):
+        monkeypatch.setattr(
+            "neurobench.kernels.synaptic.draw_seed", lambda _, like: torch.tensor(2**40 + 5).to(like.device)
+        )
+
+    @pytest.mark.parametrize("options", OPTIONS, ids=str)
+    def test_release(self, options):
+        self.agree(*release_case(options, cached=5, dropout=0.2))
+
+    def test_release_over_several_blocks(self, monkeypatch):
+        monkeypatch.setattr(f"neurobench.kernels.on_{self.backend}.RELEASE_BLOCK", self.long // 3 + 1)
+        self.agree(*release_case(EVERYTHING, (1, 1, self.long), window=self.long // 2, cached=7))
+
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    def test_release_in_half_precision_keeps_float32_state(self, dtype):
+        mixed, state, *_ = self.agree(*release_case(OPTIONS[0], (1, 1, 9), dtype=dtype))
+        assert (mixed.dtype, state.dtype) == (dtype, torch.float32)
+
+    def test_release_at_any_shape(self):
+        sizes = st.integers(2, self.long)
+
+        @settings(max_examples=self.examples // 3)
+        @given(sizes, sizes, st.integers(0, self.long // 2), st.sampled_from(OPTIONS[:2] + OPTIONS[4:]))
+        def check(time, window, cached, options):
+            self.agree(*release_case(options, (1, 2, time + 2), window, cached, seed=time))
+
+        check()
+
+    @pytest.mark.parametrize("options", OPTIONS[1:4], ids=str)
+    def test_extreme_logits_give_finite_gradients(self, options):
+        attend, inputs = release_case(options | {"complexin": 0, "doc2_gain": 10}, (1, 1, 8))  # p is 0 or 1
+        assert all(tensor.isfinite().all() for tensor in self.run(attend, [300 * inputs[0], *inputs[1:]]))
+
+    def test_a_nan_query_comes_out_and_no_earlier(self):
+        attend, inputs = release_case(OPTIONS[0], (1, 1, 8))
+        inputs[0][0, 0, 5] = math.nan
+        mixed = self.run(attend, inputs)[0][0, 0]
+        assert mixed[:5].isfinite().all() and mixed[5].isnan().all()
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    @pytest.mark.parametrize("bistable", [False, True])
+    def test_latch(self, bistable, dtype):
+        output, key, chance, state = draw(0, (2, 45, 21), (2, 45), (2, 45), (2, 4, 21))
+        given = (
+            (output * torch.linspace(0.1, 2, 21) ** 2).to(dtype),
+            key.abs(),
+            state.sigmoid(),
+            chance > 2,
+            chance > -1,
+        )
+        latch = Latch(1.2, 0.8, 0.5, bistable)
+        with use("reference"):
+            gain, last, levels = consolidation_gain(latch, given[0].double(), *given[1:], watched=True)
+        with use(self.backend):
+            ours = consolidation_gain(latch, *(tensor.to(self.device) for tensor in given), watched=True)
+        for actual, expected in zip([*ours[:2], *ours[2].values()], [gain, last, *levels.values()], strict=True):
+            assert_near(actual, expected, TOLERANCE[actual.dtype])
+        assert levels["camkii"].max() > 0.7
