@@ -8,7 +8,7 @@ __all__ = []
 # %% ../nbs/00_core/09_index.ipynb #624c9ee7
 from .lazy import lazy_names
 
-# %% ../nbs/00_core/09_index.ipynb #34196812
+# %% ../nbs/00_core/09_index.ipynb #d65ba6f7
 __version__ = "0.1.0"
 
 __getattr__, __dir__ = lazy_names(
@@ -33,7 +33,12 @@ __getattr__, __dir__ = lazy_names(
         "analysis.interventions": ["Intervention", "intervene"],
         "evaluation.scores": ["evaluate"],
         "experiments.study": ["compare"],
-        "widgets.explorer": ["explore"],
+        "widgets.opening": ["explore"],
+        "widgets.chat": ["talk"],
+        "chat": [],
+        "chat.session": ["Chat"],
+        "evaluation.core": ["core_score"],
+        "trainer.convert": ["convert"],
         "widgets.training": ["watch"],
         "widgets.runs": ["browse"],
         "checks": ["check_bank"],

@@ -22,7 +22,7 @@ OPTIONS = [
     {"stochastic_train_frac": 0},
     *({"stochastic_mode": mode, "stochastic_tau": 0.7, "stochastic_count_cap": 5} for mode in ESTIMATORS),
     EVERYTHING,
-    {"alpha_ca": 8, "buf_on": 3, "energy_cost_rel": 0.5, "endo_delay": 1},  # every clamp binds
+    {"alpha_ca": 8, "buf_on": 3, "energy_cost_rel": 0.47, "endo_delay": 1},  # every clamp binds
 ]
 
 

@@ -5,27 +5,31 @@
 # %% auto #0
 __all__ = ['BENCHMARKS', 'run_benchmarks']
 
-# %% ../../nbs/12_bench/06_suite.ipynb #3817fa2a
+# %% ../../nbs/12_bench/06_suite.ipynb #35a9d662
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from .experts import bench_experts
 from .kernels import bench_bank, bench_scan
 from .models import bench_decode, bench_step
+from .synapses import bench_synapses
 from .timing import Rows
 from .workbench import bench_panel, bench_trace
 from ..errors import NeurobenchError, suggest
 from ..runs.files import write_json
 from ..trainer.devices import pick_device
 
-# %% ../../nbs/12_bench/06_suite.ipynb #c00a1a24
+# %% ../../nbs/12_bench/06_suite.ipynb #83db6889
 BENCHMARKS = {
     "scan": bench_scan,
     "bank": bench_bank,
     "step": bench_step,
     "decode": bench_decode,
+    "synapses": bench_synapses,
+    "experts": bench_experts,
     "trace": bench_trace,
     "panel": bench_panel,
 }

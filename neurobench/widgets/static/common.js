@@ -17,6 +17,8 @@ function number(value) {
 }
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const printable = (token) => token.replace("<|endoftext|>", "¶").replaceAll("\n", "↵").replaceAll("\t", "→");
+/** Bytes as a saved page spells them become bytes again; any other value stays as it is. */
+const decoded = (value) => (value?.base64 === undefined ? value : Uint8Array.from(atob(value.base64), (c) => c.charCodeAt(0)));
 const titled = (title, ...children) => h("section", {}, h("h4", {}, title), ...children);
 
 /** Okabe and Ito's colours, which colour-blind readers can tell apart. */

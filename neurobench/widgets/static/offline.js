@@ -3,7 +3,6 @@
 /** `views` holds the state that goes with each "layer/signal" that was saved. */
 function savedModel({ state, views }) {
   const listeners = {};
-  const decoded = (value) => (value?.base64 === undefined ? value : Uint8Array.from(atob(value.base64), (c) => c.charCodeAt(0)));
   const assign = (values) => {
     Object.assign(state, values);
     for (const name of Object.keys(values)) listeners[`change:${name}`]?.forEach((listener) => listener());

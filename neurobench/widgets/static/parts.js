@@ -36,6 +36,15 @@ function controlsPart(panel) {
   return { node, draw };
 }
 
+/** Moves a strip's mark from the token `marked` to the one at `cursor`, which it scrolls to and returns. */
+function followCursor(strip, marked, cursor) {
+  const token = strip.children[cursor];
+  marked?.classList.remove("current");
+  token.classList.add("current");
+  strip.scrollTop = clamp(strip.scrollTop, token.offsetTop + token.offsetHeight - strip.clientHeight + 3, token.offsetTop - 3);
+  return token;
+}
+
 function tokensPart(panel) {
   const [strip, caption] = [h("div.strip"), h("span.hint")];
   strip.onclick = (event) => event.target !== strip && panel.moveTo([...strip.children].indexOf(event.target));
@@ -49,12 +58,7 @@ function tokensPart(panel) {
     strip.replaceChildren(...panel.tokens.map((token, t) => h("span", { style: shade(values[t]) }, printable(token))));
     caption.textContent = neuron === undefined ? "shaded by loss" : `shaded by neuron ${neuron}`;
   }
-  function move() {
-    current?.classList.remove("current");
-    (current = strip.children[panel.cursor]).classList.add("current");
-    const below = current.offsetTop + current.offsetHeight - strip.clientHeight;
-    strip.scrollTop = clamp(strip.scrollTop, below + 3, current.offsetTop - 3);
-  }
+  const move = () => (current = followCursor(strip, current, panel.cursor));
   return { node: h("section", {}, strip, caption), draw, move };
 }
 
