@@ -85,6 +85,39 @@ def test_a_bank_from_a_cell_with_statistics_and_an_idle_part(tiny, tmp_path):
     assert two.scores["loss"] != pytest.approx(one.scores["loss"], rel=1e-6), "16-bit sums round"
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_two_ranks_go_through_a_split_and_a_merge_with_a_starved_expert(tiny, tmp_path, optimizer):
+    import torch
+
+    from neurobench.synapses.moe import Mixture
+
+    @nb.register_bank("starving")
+    class Starving(Mixture):
+        """Its second expert gets no token, and it compares all that it holds across the ranks at every step."""
+
+        def __init__(self, shape, settings):
+            super().__init__(shape, settings)
+            self.bias[:, 1] = -1e4
+
+        def between_steps(self, end):
+            super().between_steps(end)
+            assert self.lineage.step > 4 or end.statistics["shares"][1] == 0
+            if torch.distributed.is_initialized():
+                torch.distributed.all_gather_object(held := [None, None], self.state_dict())
+                torch.testing.assert_close(*held, rtol=0, atol=0)
+
+    moe = {"splitmerge_warmup": 4, "splitmerge_every": 4, "splitmerge_ramp": 3, "merge_health_max": 0.75}
+    moe |= {"max_experts": 6, "balance_loss": 0}  # that loss is each process's own, so one process would differ
+    options = {"model.bank": "starving", "moe": moe, "train.optimizer": optimizer}
+    two = nb.train(tiny.override(options), tmp_path / "two", processes=2)
+    assert two.status == "finished"
+    for block in two.model().blocks:
+        family = block.bank.lineage.family()
+        assert (family[1]["fate"], family[1]["died"], family[4]["born"]) == ("merge", 4, 4)
+    one = nb.train(tiny.override(options), tmp_path / "one")
+    assert two.scores["loss"] == pytest.approx(one.scores["loss"], rel=1e-3)
+
+
 def test_a_killed_or_stopped_rank_leaves_a_run_that_resumes_to_the_same_bits(tiny, tmp_path):
     overrides, out = TINY | LONGER | {"data.source": tiny.data.source}, tmp_path / "broken"
     for step, number in ((30, signal.SIGKILL), (90, signal.SIGTERM)):
