@@ -19,13 +19,13 @@ from .corpus import Layout, seal, token_dtype
 from .messages import ROLES, Message
 from .tokenizer import Tokenizer, make_tokenizer
 
-# %% ../../nbs/05_data/04a_conversations.ipynb #15f4384d
+# %% ../../nbs/05_data/04a_conversations.ipynb #3b7c0e26
 CHAT_TOKENS = {name: f"<|chat:{name}|>" for name in (*ROLES, "end")}
 
 
 def chat_ids(tokenizer: Tokenizer) -> dict[str, int]:
     """The id of each role's token and of `end`; empty if the tokenizer was not made for conversations."""
-    ids = {name: tokenizer.backend.token_to_id(token) for name, token in CHAT_TOKENS.items()}
+    ids: dict[str, Any] = {name: tokenizer.backend.token_to_id(token) for name, token in CHAT_TOKENS.items()}
     return {} if None in ids.values() else ids
 
 

@@ -57,7 +57,7 @@ def _questions(task: Task, count: int | None, tokenizer: Tokenizer, limit: int |
         solved = "".join(delimiter.join(shot.options[shot.gold]) + "\n\n" for shot in shots)
         yield _question(example, solved, delimiter, tokenizer, limit)
 
-# %% ../../nbs/07_analysis/21_core.ipynb #10f5b750
+# %% ../../nbs/07_analysis/21_core.ipynb #ccf9c3ac
 def _shared(question: Question) -> int:
     """How many tokens start every option, and are not needed to predict a counted one."""
     first = min(len(ids) - count for ids, count in zip(question.ids, question.counted, strict=True))
@@ -76,7 +76,9 @@ def option_scores(model: LanguageModel, questions: Sequence[Question], boundary:
     for index, question in enumerate(questions):
         starts.append(question.ids[0][: (shared := _shared(question))])
         for ids, count in zip(question.ids, question.counted, strict=True):
-            owners.append(index), inputs.append(ids[shared:-1]), counted.append(count)
+            owners.append(index)
+            inputs.append(ids[shared:-1])
+            counted.append(count)
             targets.append([IGNORE] * (len(inputs[-1]) - count) + ids[-count:])
     common, rest = _padded(starts, boundary, model.device, left=True), _padded(inputs, boundary, model.device)
     wanted = _padded(targets, IGNORE, model.device)
@@ -113,7 +115,7 @@ def _marks(model: LanguageModel, questions: Iterator[Question], boundary: int) -
             losses, written = zip(*islice(scores, len(question.ids)), strict=True)
             yield written[0] if len(losses) == 1 else losses.index(min(losses)) == question.gold
 
-# %% ../../nbs/07_analysis/21_core.ipynb #2c3cf9de
+# %% ../../nbs/07_analysis/21_core.ipynb #85167f89
 def core_score(
     run: Run | str | Path,
     bundle: str | Path,
@@ -125,13 +127,14 @@ def core_score(
     """`core`, and a row for each of the `tasks` (default: all) of the folder or zip `bundle`."""
     if max_per_task is not None and max_per_task < 1:
         raise NeurobenchError(f"max_per_task must be positive, not {max_per_task}")
-    run, rows = run if isinstance(run, Run) else Run(run), []
+    run = run if isinstance(run, Run) else Run(run)
+    rows: list[dict[str, Any]] = []
     model, tokenizer = run.shared(step), run.tokenizer
     limit = None if model.position_embedding is None else model.shape.context
     for task in read_bundle(bundle, [tasks] if isinstance(tasks, str) else tasks):
         entry, count = task.entry, len(task.examples[:max_per_task])
         marks = _marks(model, _questions(task, count, tokenizer, limit), tokenizer.boundary)
-        accuracy = fmean(tqdm(marks, entry.label, count, leave=False, delay=1, disable=not progress))
+        accuracy = sum(tqdm(marks, entry.label, count, leave=False, delay=1, disable=not progress)) / count
         row = {"task": entry.label, "type": entry.icl_task_type, "shots": entry.num_fewshot, "examples": count}
         centred = (accuracy - task.baseline) / (1 - task.baseline)
         rows.append(row | {"accuracy": accuracy, "random": task.baseline, "centred": centred})
