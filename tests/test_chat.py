@@ -163,7 +163,9 @@ def test_every_member_replies_as_a_whole_pass_would_and_has_signals(chats, tmp_p
     reply = speaker.reply([Message("user", "Say 3?")], Sampling(max_tokens=3, temperature=0), signals=speaker.signals)
     ids, banned = list(reply.prompt), [speaker.control[role] for role in ("system", "user", "assistant")]
     for token in (tokens := list(reply)):
-        log_probs = speaker.model(torch.tensor([ids]))[0][0, -1].index_fill(0, torch.tensor(banned), -1e9).log_softmax(0)
+        log_probs = (
+            speaker.model(torch.tensor([ids]))[0][0, -1].index_fill(0, torch.tensor(banned), -1e9).log_softmax(0)
+        )
         ids.append(int(log_probs.argmax()))
         assert token.signals.pop("surprise") == pytest.approx([-log_probs.max().item()], abs=1e-4)
         assert token.signals and all(len(layers) == 2 for layers in token.signals.values())
@@ -187,7 +189,9 @@ def test_a_refused_message_leaves_the_conversation_as_it_was(tuned):
 
 def test_a_base_run_continues_each_text(finished):
     chat = Chat(finished, max_tokens=8, seed=3)
-    assert [text + chat.say(text) for text in ("One", "It")] == [finished.generate(text, 8, seed=3) for text in ("One", "It")]
+    assert [text + chat.say(text) for text in ("One", "It")] == [
+        finished.generate(text, 8, seed=3) for text in ("One", "It")
+    ]
     with pytest.raises(nb.NeurobenchError, match="system message cannot act"):
         Chat(finished, system="Be brief.")
 

@@ -27,9 +27,16 @@ TASKS = {  # kind, solved examples, delimiter, baseline
 
 
 def examples(rng):
-    pick = {"query": f"{rng.choice(WORDS['hero'])} ran.", "choices": rng.sample(WORDS["place"], 3), "gold": rng.randrange(3)}
+    pick = {
+        "query": f"{rng.choice(WORDS['hero'])} ran.",
+        "choices": rng.sample(WORDS["place"], 3),
+        "gold": rng.randrange(3),
+    }
     who = {"context_options": rng.sample(WORDS["hero"], 2), "continuation": "had a", "gold": rng.randrange(2)}
-    spell = {"context": f"{rng.choice(['Th', 'to t', 'with th', 'at '])}", "continuation": rng.choice(["e", "e ", "he"])}
+    spell = {
+        "context": f"{rng.choice(['Th', 'to t', 'with th', 'at '])}",
+        "continuation": rng.choice(["e", "e ", "he"]),
+    }
     return {"pick": pick, "who": who, "spell": spell}
 
 
@@ -43,7 +50,9 @@ def bundle(tmp_path):
     for label, (kind, shots, delimiter, baseline) in TASKS.items():
         (folder / f"{label}.jsonl").write_text("".join(json.dumps(each[label]) + "\n" for each in EXAMPLES))
         entry = {"label": label, "icl_task_type": kind, "dataset_uri": f"kinds/{label}.jsonl", "num_fewshot": [shots]}
-        entries.append(entry | ({} if delimiter == " " else {"continuation_delimiter": delimiter, "has_categories": True}))
+        entries.append(
+            entry | ({} if delimiter == " " else {"continuation_delimiter": delimiter, "has_categories": True})
+        )
         baselines += f'{label},"made, up",{baseline}\n'
     (folder.parents[1] / "core.yaml").write_text(yaml.safe_dump({"icl_tasks": entries}))
     (folder.parents[1] / "eval_meta_data.csv").write_text(baselines)
@@ -74,7 +83,9 @@ def accuracy_by_hand(run, label):
         longest = max(len(solved + "".join(option)) for option in options(item))
         dropped = max(0, longest - 16) if run.config.model.positions == "learned" else 0
         for context, continuation in options(item):
-            ids = torch.tensor([run.tokenizer.boundary, *run.tokenizer.encode((solved + context + continuation)[dropped:])])
+            ids = torch.tensor(
+                [run.tokenizer.boundary, *run.tokenizer.encode((solved + context + continuation)[dropped:])]
+            )
             logits, wanted = model(ids[None, :-1])[0][0, -len(continuation) :], ids[-len(continuation) :]
             losses.append(torch.nn.functional.cross_entropy(logits, wanted).item())
         chosen = losses.index(min(losses)) == item.get("gold")
@@ -109,7 +120,9 @@ MEMBERS = [{"model.bank": name} for name in sorted(banks.built_in)] + [{"model.a
 def test_sharing_a_prompt_and_a_batch_changes_no_loss(drawn, member):
     cfg = nb.Config.load("quick", {"model.d_model": 16, "model.vocab_size": 3, "model.context": 4} | member)
     model = nb.build_model(cfg).eval()
-    questions = [Question([[0, *start, *end] for start, end in each], [len(end) for _, end in each], 0) for each in drawn]
+    questions = [
+        Question([[0, *start, *end] for start, end in each], [len(end) for _, end in each], 0) for each in drawn
+    ]
     alone = [
         model(torch.tensor([[0, *start, *end[:-1]]]), torch.tensor([[-100] * len(start) + end]))[1].item()
         for each in drawn

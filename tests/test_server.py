@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -14,11 +15,12 @@ import pytest
 from helpers import command
 
 import neurobench as nb
-from neurobench.chat import Chat, Limits, serving, write_questions
+from neurobench.chat import Chat, Limits, replies, serving, write_questions
 from neurobench.trainer.loop import create_run
 
+pytestmark = pytest.mark.filterwarnings("ignore:^deprecated$")  # the client says so of plain completions
 LIMITS = Limits(body_bytes=5000, messages=6, prompt_tokens=300, max_tokens=10**6, requests=8)
-ENDLESS = {"prompt": "aaa", "temperature": 0, "max_tokens": 10**6}  # an untrained model with a tied head repeats itself
+ENDLESS = {"prompt": "aaa", "temperature": 0, "max_tokens": 10**6}  # greedy, it falls into a loop
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +67,12 @@ def user(text):
 
 
 def test_chat_completions_whole_and_streamed(client, run):
-    options = {"model": client.models.list().data[0].id, "messages": user("Who?"), "max_completion_tokens": 12, "seed": 5}
+    options = {
+        "model": client.models.list().data[0].id,
+        "messages": user("Who?"),
+        "max_completion_tokens": 12,
+        "seed": 5,
+    }
     whole = client.chat.completions.create(**options)
     choice, expected = whole.choices[0], Chat(run, max_tokens=12, seed=5).say("Who?")
     assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", expected, "length")
@@ -93,17 +100,22 @@ def test_a_base_run_continues_the_messages(finished):
     assert "One" + answer["choices"][0]["message"]["content"] == finished.generate("One", 9, seed=0)
 
 
-def test_eight_at_once_each_get_the_reply_they_would_get_alone(address, client):
+def test_eight_at_once_each_get_the_reply_they_would_get_alone(address, client, monkeypatch):
     def reply(seed):
         options = {"model": "any", "messages": user("Who? " * (seed + 1)), "max_tokens": 30, "seed": seed}
         options |= {"temperature": 2, "extra_body": {"signals": ["surprise", "state"] if seed % 4 == 0 else []}}
         if seed % 2:
-            return "".join(part.choices[0].delta.content for part in client.chat.completions.create(**options, stream=True))
+            return "".join(
+                part.choices[0].delta.content for part in client.chat.completions.create(**options, stream=True)
+            )
         return client.chat.completions.create(**options).choices[0].to_json()
 
+    all_in, draws = threading.Event(), replies.draws
+    monkeypatch.setattr(replies, "draws", lambda *arguments: all_in.wait(30) and draws(*arguments))
     with ThreadPoolExecutor(8) as pool:
         together = pool.map(reply, range(8))
         wait_for_requests(address, 8)
+        all_in.set()
     assert list(together) == (alone := list(map(reply, range(8)))) and len(set(alone)) == 8
 
 

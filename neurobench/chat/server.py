@@ -113,7 +113,14 @@ def application(speaker: Speaker, limits: Limits) -> fastapi.FastAPI:
     app.exception_handler(HTTPException)(lambda _, error: refusal(error.status_code, error.detail))
     return app
 
-# %% ../../nbs/09_chat/05_server.ipynb #1d1f7259
+# %% ../../nbs/09_chat/05_server.ipynb #871a2d54
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
 def _listen(host: str, port: int) -> socket.socket:
     with reading(f"cannot listen on {host!r}, port {port}", OverflowError):
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -134,8 +141,7 @@ def serving(
     """Within the block, serve `run` at the address that is yielded. `allow_hosts` are other names for this machine."""
     limits, host = limits or Limits(), host or "127.0.0.1"
     app = Guard(application(Speaker(run, step), limits), limits, [host, *allow_hosts])
-    quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-    server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=1, **quiet))
+    server = _Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
     with _listen(host, port) as listener:
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()

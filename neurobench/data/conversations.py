@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['CHAT_TOKENS', 'chat_ids', 'framed', 'encode_conversations']
 
-# %% ../../nbs/05_data/04a_conversations.ipynb #0e963b72
+# %% ../../nbs/05_data/04a_conversations.ipynb #6ce87e77
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm

@@ -38,7 +38,7 @@ class Entry(Settings):
     def _only(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
-# %% ../../nbs/07_analysis/20_bundle.ipynb #530d77c3
+# %% ../../nbs/07_analysis/20_bundle.ipynb #aa3564ed
 class Example(NamedTuple):
     where: str
     options: list[tuple[str, str]]
@@ -67,6 +67,8 @@ def _example(record: Any, kind: str, where: str) -> Example:
         _texts(record if isinstance(record, dict) else {}, name, where) for name in _FIELDS[kind]
     )
     options = [(context, continuation) for context in contexts for continuation in continuations]
+    if not all(continuations):
+        raise NeurobenchError(f"{where}: a continuation is empty")
     if kind == "language_modeling":
         return Example(where, [(contexts[0].strip(), continuations[0])], 0)
     if type(gold := record.get("gold")) is not int or not 0 <= gold < len(options):

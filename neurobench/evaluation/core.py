@@ -27,7 +27,7 @@ from ..model.sampling import evaluating
 from ..trainer.held_out import token_scores
 from ..trainer.run import Run
 
-# %% ../../nbs/07_analysis/21_core.ipynb #482fe1d9
+# %% ../../nbs/07_analysis/21_core.ipynb #ed4366f4
 class Question(NamedTuple):
     ids: list[list[int]]  # of each option, from the boundary on
     counted: list[int]  # how many at the end of each are its continuation
@@ -42,7 +42,7 @@ def _question(example: Example, solved: str, delimiter: str, tokenizer: Tokenize
     dropped = max(0, max(map(len, encodings)) - limit) if limit else 0
     ids = [[tokenizer.boundary, *encoding.ids[dropped:]] for encoding in encodings]
     if not all(counted):
-        raise NeurobenchError(f"{example.where}: a continuation is empty")
+        raise NeurobenchError(f"{example.where}: a continuation has no tokens")
     if any(count >= len(option) for count, option in zip(counted, ids, strict=True)):
         raise NeurobenchError(f"{example.where}: a continuation does not fit the model's {limit} learned positions")
     return Question(ids, counted, example.gold)
