@@ -105,12 +105,11 @@ def test_the_page_shows_markup_as_text_colours_tokens_and_stops(page, parrot):  
 
 def test_the_panel_does_the_same_and_can_be_saved(page, parrot):  # noqa: F811
     folder = parrot.path.parent
-    source = f"from neurobench.widgets.chat import talk\npanel = talk({parrot.path.name!r})\npanel"
+    source = f"import neurobench as nb\npanel = nb.talk({parrot.path.name!r})\npanel"
     with lab_server(folder) as address:
         run_notebook(page, address.format(write_notebook(folder / "chat.ipynb", [source])))
         expect(panel := page.locator(".neurobench.chat")).to_be_visible(timeout=60_000)
         check_markup_colours_and_stop(panel, parrot)
-        page.screenshot(path="/tmp/w/chat_panel.png")
         finishes = ask_kernel(page, "[turn.get('finish') for turn in panel.turns]", "panel.save('chat.html')")
         assert finishes == [None, "length", None, "stopped"]
         page.wait_for_timeout(100)
