@@ -5,28 +5,50 @@
 # %% auto #0
 __all__ = ['app', 'evaluate']
 
-# %% ../../nbs/13_cli/03_scoring.ipynb #c3616d7a
+# %% ../../nbs/13_cli/03_scoring.ipynb #c444c885
 import json
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .options import Folder, Json, Plugin, load
+from .options import Folder, Json, Plugin
 from ..terminal import table
 
 app = typer.Typer()
 
-# %% ../../nbs/13_cli/03_scoring.ipynb #bf5efcd1
+# %% ../../nbs/13_cli/03_scoring.ipynb #58f64688
 @app.command("eval")
 def evaluate(
     folder: Folder,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as window=8192, trials=64 or data.encoding=cp1252."),
+    ] = None,
     step: Annotated[int | None, typer.Option(help="The checkpoint; default: the latest.")] = None,
+    source: Annotated[str | None, typer.Option(help="Score all of this corpus instead.")] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(help="all, or any of positions, needle, recall, experts, speed.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Also write a report and its tables to this folder.")] = None,
     as_json: Json = False,
     plugin: Plugin = None,
 ) -> None:
-    """Score a run on its held-out text."""
-    from neurobench.evaluation import scores
+    """Score a run on its held-out text, or on another corpus."""
+    from neurobench.config.core import parse_assignments
+    from neurobench.jobs.evaluate import EvaluateJob
 
-    load(plugin)
-    result = scores.evaluate(folder, step)
-    print(json.dumps(result) if as_json else table([{"score": name, "value": value} for name, value in result.items()]))
+    flags = {"run": folder, "step": step, "source": source, "include": include and ",".join(include)}
+    given = [f"{key}={value}" for key, value in (flags | {"out": out, "plugin": plugin}).items() if value is not None]
+    job = EvaluateJob.of({"include": "none"} | parse_assignments([*given, *(words or [])]))
+    job.check()
+
+    from neurobench.evaluation.scores import Evaluation
+
+    scores = (evaluation := Evaluation(**job.options)).scores()
+    print(json.dumps(scores) if as_json else table([{"score": name, "value": value} for name, value in scores.items()]))
+    if job.out:
+        from neurobench.reports.evaluation import save
+
+        print(f"Report: {save(evaluation, job.folder, job.request)}", file=sys.stderr)
