@@ -15,7 +15,7 @@ from pydantic import field_validator, model_validator
 from ..errors import NeurobenchError, suggest
 from ..registry.settings import Settings, from_text, setting
 
-# %% ../../nbs/01_config/09_evaluation.ipynb #e951a2ad
+# %% ../../nbs/01_config/09_evaluation.ipynb #d076f369
 PARTS = ("positions", "needle", "recall", "experts", "speed")
 _SERVES = {
     "max_length": ["positions", "needle"],
@@ -25,15 +25,19 @@ _SERVES = {
     "trials": ["needle", "recall"],
     "seed": ["needle", "recall"],
 }
-_SOURCE_SETTINGS = ("encoding", "text_column", "subset", "revision", "max_tokens", "documents", "pairs")
+_READING = {"encoding", "text_column", "subset", "revision", "max_tokens"}
 
-# %% ../../nbs/01_config/09_evaluation.ipynb #59de1903
+# %% ../../nbs/01_config/09_evaluation.ipynb #9c1966ab
 class EvaluationSettings(Settings):
     section: ClassVar[str] = "evaluation"
     step: int | None = setting(None, "The checkpoint; default: the latest", ge=0)
     source: str | None = setting(None, "Another corpus, all of which is scored; default: the held-out part")
-    data: dict[str, Any] = setting({}, "How to read `source`, such as its `encoding`")
-    include: tuple[str, ...] = setting((), f"`all`, or any of {', '.join(PARTS)}")
+    encoding: str | None = setting(None, "Encoding of `source`; default: the run's")
+    text_column: str | None = setting(None, "Column of `source`; default: the run's")
+    subset: str | None = setting(None, "Subset, if `source` is a Hugging Face dataset")
+    revision: str | None = setting(None, "Commit or tag, if `source` is a Hugging Face dataset")
+    max_tokens: int | None = setting(None, "Read only this many tokens of `source`", ge=2)
+    include: list[str] = setting([*PARTS], f"`all`, `none`, or any of {', '.join(PARTS)}")
     window: int | None = setting(None, "Tokens that attention sees; default: as in training", ge=1, le=2**20)
     max_length: int = setting(8192, "Tokens in the longest sequence", ge=8, le=2**20)
     tokens: int = setting(131_072, "Tokens behind the loss by position and the experts' shares", ge=1)
@@ -49,36 +53,35 @@ class EvaluationSettings(Settings):
 
     @field_validator("include", mode="before")
     @classmethod
-    def _read_parts(cls, value: Any) -> tuple[str, ...]:
+    def _read_parts(cls, value: Any) -> list[str]:
         value = (from_text(value) if isinstance(value, str) else value) or ()
         listed = value if isinstance(value, list | tuple | set) else [value]
         names = {name for item in listed for name in str(item).lower().replace(",", " ").split()}
         if not names <= {*PARTS, "all"}:
             raise ValueError(f"input should be all, or any of {', '.join(PARTS)}")
-        return tuple(part for part in PARTS if names & {part, "all"})
+        return [part for part in PARTS if names & {part, "all"}]
 
     @model_validator(mode="after")
     def _all_act(self) -> Self:
         for name, parts in _SERVES.items():
             if getattr(self, name) != type(self).model_fields[name].default and not {*parts} & {*self.include}:
                 raise ValueError(f"{name}: cannot act here; include {' or '.join(parts)}")
-        for name in self.data:
-            if name not in _SOURCE_SETTINGS or not self.source:
-                raise ValueError(f"data.{name}: only with a source, and only {', '.join(_SOURCE_SETTINGS)}")
+        if self.reading and not self.source:
+            raise ValueError(f"{min(self.reading)}: cannot act here; it says how to read another source")
         return self
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The data settings that are given for `source`."""
+        return self.model_dump(include=_READING, exclude_none=True)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """The settings with these values; `data.source` is `source`, and other dotted keys go into `data`."""
-        named = {key: value for key, value in values.items() if value not in (None, "")}
-        if data := {key[5:]: named.pop(key) for key in list(named) if key.startswith("data.")}:
-            if "source" in data and named.setdefault("source", source := data.pop("source")) != source:
-                raise NeurobenchError("the source is given twice")
-            named["data"] = cls._read_data(named.get("data")) | data
-        for key in named.keys() - cls.model_fields.keys():
-            raise NeurobenchError(f"{key}: an evaluation has no such setting; {suggest(key, cls.model_fields)}")
+        """The settings with these values. As in a config, those of the source may be called `data.source` and so on."""
+        named: dict[str, Any] = {}
+        for key, value in values.items():
+            if (name := key.removeprefix("data.")) not in cls.model_fields:
+                raise NeurobenchError(f"{key}: an evaluation has no such setting; {suggest(name, cls.model_fields)}")
+            if value not in (None, "") and named.setdefault(name, value) != value:
+                raise NeurobenchError(f"{name} is given twice")
         return cls.checked(**named)
-
-    @staticmethod
-    def _read_data(given: Any) -> dict[str, Any]:
-        return given if isinstance(given, dict) else {}

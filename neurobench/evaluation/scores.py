@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate']
 
-# %% ../../nbs/07_evaluation/04_evaluate.ipynb #d49ea38f
+# %% ../../nbs/07_evaluation/04_evaluate.ipynb #164d210f
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 from ..config.core import Config
 from ..config.evaluation import EvaluationSettings
 from ..data.batches import held_out_batches
+from ..data.cache import TASKS
 from ..data.corpus import Corpus
 from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
@@ -41,7 +43,7 @@ def _summary(part: str, table: pd.DataFrame, context: int) -> dict[str, float]:
     by_size = table.groupby(size).accuracy.mean().add_prefix(f"{name}_accuracy/").to_dict()
     return {f"{name}_accuracy": table.accuracy.mean(), f"{name}_chance": table.chance.mean()} | by_size
 
-# %% ../../nbs/07_evaluation/04_evaluate.ipynb #17a15262
+# %% ../../nbs/07_evaluation/04_evaluate.ipynb #f40a31b5
 class Evaluation:
     """The tables and scores of one checkpoint on one corpus; `options` are `EvaluationSettings`."""
 
@@ -54,7 +56,9 @@ class Evaluation:
 
     @cached_property
     def corpus(self) -> Corpus:
-        return self.run.corpus(self.settings.source, **self.settings.data)
+        source = self.settings.source
+        uncapped = {"max_tokens": None} if source not in TASKS else {}  # the run's cap was for its own corpus
+        return self.run.corpus(source, **uncapped | self.settings.reading)
 
     @cached_property
     def _sums(self) -> Tensor:
@@ -105,10 +109,12 @@ class Evaluation:
             scores |= _summary(part, getattr(self, part), self.cfg.model.context)
         return {name: float(value) for name, value in scores.items()}
 
-# %% ../../nbs/07_evaluation/04_evaluate.ipynb #fe4a1036
-def evaluate(run: Run | str | Path, step: int | None = None, **options: Any) -> dict[str, float]:
+# %% ../../nbs/07_evaluation/04_evaluate.ipynb #a91c3664
+def evaluate(
+    run: Run | str | Path, step: int | None = None, include: str | Collection[str] = (), **options: Any
+) -> dict[str, float]:
     """Loss, perplexity, bits per byte and calibration on the held-out part, or on all of another `source`.
 
     `include="all"`, or any of positions, needle, recall, experts and speed, adds more; see `EvaluationSettings`.
     """
-    return Evaluation(run, step=step, **options).scores()
+    return Evaluation(run, step=step, include=include or (), **options).scores()

@@ -5,23 +5,22 @@
 # %% auto #0
 __all__ = ['EvaluateJob']
 
-# %% ../../nbs/11_interface/01e_evaluate_job.ipynb #94076258
+# %% ../../nbs/11_interface/01e_evaluate_job.ipynb #d5873f05
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..config.evaluation import PARTS, EvaluationSettings
+from ..config.evaluation import EvaluationSettings
 from ..errors import NeurobenchError
 from .parameters import Job
 from ..registry.settings import setting
 from ..runs.files import read_json
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/11_interface/01e_evaluate_job.ipynb #80a98d4e
+# %% ../../nbs/11_interface/01e_evaluate_job.ipynb #ba005e13
 class EvaluateJob(EvaluationSettings, Job):
     section: ClassVar[str] = Job.section
     name: ClassVar[str] = "evaluate"
     run: str = setting("", "The run's folder")
-    include: tuple[str, ...] = setting(PARTS, "`all`, `none`, or the names of parts")
 
     @property
     def options(self) -> dict[str, Any]:

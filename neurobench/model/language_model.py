@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['positions', 'tapped', 'LanguageModel']
 
-# %% ../../nbs/04_model/01_language_model.ipynb #12837a66
+# %% ../../nbs/04_model/01_language_model.ipynb #16ba618b
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -23,8 +23,8 @@ from ..kernels import backends
 from ..kernels.loss import IGNORE
 from ..kernels.noise import dropout
 from ..kernels.recurrence import state_dtype
-from ..members.base import Output, Span, State, StepEnd, linear
-from .block import Block, gather, norm, seeded, within
+from ..members.base import Output, Span, State, StepEnd, linear, within
+from .block import Block, gather, norm, seeded
 from .reversible import ReversibleBlock, join_streams, split_streams, without_activations
 from ..synapses.neuromodulation import Neuromodulators
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Branch', 'split_streams', 'join_streams', 'ReversibleBlock', 'without_activations']
 
-# %% ../../nbs/04_model/00a_reversible.ipynb #4f21e2a1
+# %% ../../nbs/04_model/00a_reversible.ipynb #def5660e
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -19,8 +19,8 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from ..attention.rotary import rotate
 from ..config.core import Config
 from ..kernels import backends
-from ..members.base import Output, Span, State
-from .block import Block, gather, within
+from ..members.base import Output, Span, State, within
+from .block import Block, gather
 
 # %% ../../nbs/04_model/00a_reversible.ipynb #5d2fae42
 def split_streams(x: Tensor) -> Tensor:

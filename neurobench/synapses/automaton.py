@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['evolve', 'grow_matrices']
 
-# %% ../../nbs/03_synapses/21_automaton.ipynb #6180f0cb
+# %% ../../nbs/03_synapses/21_automaton.ipynb #8a8d5f87
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
+
+from ..members.stack import Stack
 
 # %% ../../nbs/03_synapses/21_automaton.ipynb #f8ddfe42
 def evolve(first: NDArray[np.uint8], rule: int, rows: int) -> NDArray[np.uint8]:
@@ -20,15 +22,20 @@ def evolve(first: NDArray[np.uint8], rule: int, rows: int) -> NDArray[np.uint8]:
         history.append((np.uint8(rule) >> (4 * np.roll(cells, 1) + 2 * cells + np.roll(cells, -1))) & 1)
     return np.stack(history)
 
-# %% ../../nbs/03_synapses/21_automaton.ipynb #91b45dfe
+# %% ../../nbs/03_synapses/21_automaton.ipynb #7bce50a7
+def _grow(matrix: Tensor, rule: int) -> None:
+    first = torch.randint(2, matrix.shape[1:], dtype=torch.uint8, device="cpu").numpy()
+    cells = evolve(first, rule, len(matrix) + 1)
+    if (cells[-1] != cells[-2]).any():
+        pattern = torch.from_numpy(cells[:-1]).to(matrix)
+        spread, mean = torch.std_mean(pattern, correction=0)
+        matrix.copy_((pattern - mean) * matrix.std(correction=0) / spread.clamp(min=1e-6))
+
+
 @torch.no_grad()
 def grow_matrices(member: nn.Module, rule: int) -> None:
     """Replace the matrices of `member`; the first rows come from torch's generator."""
     for layer in member.modules():
-        if isinstance(layer, nn.Linear) and not layer.weight.is_meta:
-            first = torch.randint(2, (layer.in_features,), dtype=torch.uint8, device="cpu").numpy()
-            cells = evolve(first, rule, layer.out_features + 1)
-            if (cells[-1] != cells[-2]).any():
-                pattern = torch.from_numpy(cells[:-1]).to(layer.weight)
-                spread, mean = torch.std_mean(pattern, correction=0)
-                layer.weight.copy_((pattern - mean) * layer.weight.std(correction=0) / spread.clamp(min=1e-6))
+        if isinstance(layer, nn.Linear | Stack) and not layer.weight.is_meta:
+            for matrix in [layer.weight[slot] for slot in layer.live] if isinstance(layer, Stack) else [layer.weight]:
+                _grow(matrix, rule)

@@ -16,7 +16,7 @@ from ..kernels.attention import attend
 from ..members.base import Output, Span, State, mean_of
 from ..registry.builtin import SimplicialSettings
 
-# %% ../../nbs/03_synapses/22_simplicial.ipynb #8a3867cb
+# %% ../../nbs/03_synapses/22_simplicial.ipynb #871118ef
 class SimplicialAttention(SoftmaxAttention):
     Settings = SimplicialSettings
     hops = 2
@@ -25,12 +25,14 @@ class SimplicialAttention(SoftmaxAttention):
         super().__init__(shape, settings)
         self.two_hop = nn.Parameter(torch.full((shape.n_heads,), settings.two_hop_init))
 
-    def mix(self, query: Tensor, key: Tensor, value: Tensor, state: State, span: Span) -> Output:
-        weight, own = self.signal("two_hop", self.two_hop, ("head",)), value[:, :, -query.shape[2] :]
-        first_hop = attend(query, key, value, reach(span), span.window)
+    def forward(self, x: Tensor, state: State, span: Span) -> Output:
+        query, new = self.project(x, span)
+        seen, kept = extend_cache(new, state, span)
+        key, own, weight = seen["keys"], new["values"], self.signal("two_hop", self.two_hop, ("head",))
+        first_hop = attend(query, key, seen["values"], reach(span), span.window)
         if (groups := self.shape.n_heads // self.shape.n_kv_heads) > 1:  # each query head has its own first hop
             key, own = key.repeat_interleave(groups, 1), own.repeat_interleave(groups, 1)
-        relayed = torch.addcmul(own, weight[:, None, None], first_hop).to(value.dtype)
-        seen, kept = extend_cache({"relayed.values": relayed}, state, span)
-        mixed = super().mix(query, key, seen["relayed.values"], state, span).hidden
-        return Output(mixed, kept, statistics=mean_of("two_hop", weight))
+        relayed = torch.addcmul(own, weight[:, None, None], first_hop).to(own.dtype)
+        seen, also_kept = extend_cache({"relayed.values": relayed}, state, span)
+        mixed = attend(query, key, seen["relayed.values"], reach(span), span.window, self.dropout)
+        return Output(self.combine(mixed), kept | also_kept, statistics=mean_of("two_hop", weight))

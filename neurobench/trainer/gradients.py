@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Objective', 'step_inputs', 'layer_groups', 'clip', 'Gradients']
 
-# %% ../../nbs/06_trainer/04_gradients.ipynb #7f24f564
+# %% ../../nbs/06_trainer/04_gradients.ipynb #f605c994
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from ..config.core import Config
 from ..data.batches import Batch
 from ..kernels.loss import IGNORE, summed_loss
-from ..members.base import State
-from ..model.block import within
+from ..members.base import State, within
 from ..model.language_model import LanguageModel
 from .acceleration import accelerated
 from .devices import autocast
