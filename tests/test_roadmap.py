@@ -147,7 +147,7 @@ def test_an_automaton_changes_the_pattern_of_matrices_and_nothing_else(rule):
         assert torch.equal(weight, again[name])
         if name.startswith("blocks.") and weight.ndim == 2:
             assert len(weight.unique()) == 2 and weight.mean().abs() < 1e-6
-            assert weight.std() == pytest.approx(usual[name].std(), rel=1e-4)
+            assert_near(weight.std(), usual[name].std(), 1e-4)
             assert not torch.equal(weight.sign(), other[name].sign())
         else:
             assert torch.equal(weight, usual[name])
