@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['app', 'run', 'train', 'prepare']
 
-# %% ../../nbs/13_cli/01_training.ipynb #98e6fec2
+# %% ../../nbs/13_cli/01_training.ipynb #c43b245d
+import os
 from typing import Annotated
 
 import typer
@@ -14,7 +15,7 @@ from .options import Out, Plugin, Preset, Words, read_config
 
 app = typer.Typer()
 
-# %% ../../nbs/13_cli/01_training.ipynb #39281047
+# %% ../../nbs/13_cli/01_training.ipynb #7a197f11
 @app.command()
 def run(
     job: Annotated[str, typer.Argument(help="train, compare, tune or evaluate.")],
@@ -25,8 +26,14 @@ def run(
 ) -> None:
     """Run a job notebook, leaving it and an HTML report.
 
-    A key without a dot is a parameter of the job: arms=swiglu,selective seeds=5 baseline=swiglu match=false.
+    A key without a dot is a parameter of the job: arms=swiglu,selective seeds=5 lrs=3 for compare, and
+    space=phase1 evaluations=240 for tune. Under torchrun, these two spread their runs over the ranks.
     """
+    if job in ("compare", "tune") and int(os.environ.get("RANK", 0)):
+        from neurobench.experiments.ranks import serve
+
+        serve()
+        return
     from neurobench.config.core import parse_assignments
     from neurobench.jobs.runner import run_job
 

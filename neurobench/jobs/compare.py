@@ -5,27 +5,35 @@
 # %% auto #0
 __all__ = ['CompareJob']
 
-# %% ../../nbs/11_interface/01b_compare_job.ipynb #d346b521
+# %% ../../nbs/11_interface/01b_compare_job.ipynb #9cda817a
 from typing import Any, ClassVar
 
-from ..config.arms import arm_configs, seed_list
+from ..config.arms import design, match_list, rate_list, seed_list
 from ..config.core import Config
+from ..config.spreading import Spreading
 from ..errors import NeurobenchError
 from .train import TrainJob
 from ..registry.settings import setting
 
-# %% ../../nbs/11_interface/01b_compare_job.ipynb #3c53428c
-class CompareJob(TrainJob):
+# %% ../../nbs/11_interface/01b_compare_job.ipynb #4a970bb2
+_TABLES = ["results", "curves", "differences", "sweep", "scaling"]
+_OUTPUTS = ["report.html", "results.jsonl", "table.md", "table.tex", "figures", *(f"{name}.csv" for name in _TABLES)]
+
+
+class CompareJob(TrainJob, Spreading):
     name: ClassVar[str] = "compare"
-    arms: Any = setting("swiglu,memoryless,stateful,selective", "Bank names, or overrides by arm name")
+    arms: Any = setting("swiglu,memoryless,stateful,selective", "Bank names, overrides by arm name, or `ablation`")
     seeds: Any = setting(3, "How many seeds, or a list of them")
     baseline: str | None = setting(None, "The arm that the others are tested against; default: the first")
-    match: bool = setting(True, "Match parameter counts by hidden width")
+    match: Any = setting("parameters", "What is made equal: `parameters`, `flops`, `time`, or `false`")
+    lrs: Any = setting(None, "Learning rates to sweep for each arm, or how many")
+    sizes: Any = setting(None, "Widths at which to repeat every arm, or overrides by name")
 
     def config(self) -> Config:
         cfg = super().config()
-        arm_configs(cfg, self.arms, self.baseline), seed_list(cfg, self.seeds)
-        taken = [name for name in ("config.json", "results.csv", "report.html") if (self.folder / name).exists()]
-        if taken and not any(self.folder.glob("*-seed*/provenance.json")):
+        design(cfg, self.arms, self.baseline, self.sizes), seed_list(cfg, self.seeds)
+        match_list(self.match), rate_list(cfg, self.lrs)
+        taken = [name for name in ("config.json", *_OUTPUTS) if (self.folder / name).exists()]
+        if taken and not (self.folder / "study.json").exists():
             raise NeurobenchError(f"{self.folder} has a {taken[0]} that is no comparison's; choose another folder")
         return cfg

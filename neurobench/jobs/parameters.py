@@ -30,7 +30,7 @@ def _as_overrides(given: Any) -> dict[str, Any]:
         given = from_text(given) if given.lstrip().startswith("{") else parse_assignments(shlex.split(given))
     return flatten(given or {})
 
-# %% ../../nbs/11_interface/01_parameters.ipynb #2f2b8803
+# %% ../../nbs/11_interface/01_parameters.ipynb #49308b5f
 class Job(Settings):
     """The parameters that every job has."""
 
@@ -63,7 +63,10 @@ class Job(Settings):
 
     @property
     def folder(self) -> Path:
-        return Path(self.out).expanduser() if self.out else machine().runs / f"{self.name}-{digest(self.flat())[:8]}"
+        if self.out:
+            return Path(self.out).expanduser()
+        deciding = {key: value for key, value in self.flat().items() if self.roles()[key].affects_result}
+        return machine().runs / f"{self.name}-{digest(deciding)[:8]}"
 
     def check(self) -> None:
         """Load the plugin, and refuse whatever can be refused before the job starts."""

@@ -20,10 +20,10 @@ from ..experiments.study import Study
 from .page import Section, section
 from ..trainer.run import Run
 
-# %% ../../nbs/10_reports/02_neurons.ipynb #715548a4
+# %% ../../nbs/10_reports/02_neurons.ipynb #9be2c5f1
 def _representatives(study: Study) -> dict[str, Run]:
     finished = [(arm, run) for (arm, _), run in study.runs.items() if run.status == "finished"]
-    return {arm: next(run for name, run in finished if name == arm) for arm, _ in finished}
+    return {arm: next(run for name, run in finished if name == arm) for arm, _ in finished if arm in study.arms[:6]}
 
 
 def _scales(run: Run) -> pd.DataFrame:
@@ -45,11 +45,11 @@ def half_lives(study: Study) -> Section | None:
     text = "From the decay that each neuron showed on held-out text, before and after training; all layers, first seed."
     return section("Realised half-lives", text, figure)
 
-# %% ../../nbs/10_reports/02_neurons.ipynb #cf806b8a
+# %% ../../nbs/10_reports/02_neurons.ipynb #32c57575
 def state_zeroed(study: Study) -> Section | None:
-    rows = []
+    rows, shown = [], _representatives(study)
     for (arm, _), run in study.runs.items():
-        if run.status == "finished":
+        if arm in shown and run.status == "finished":
             reading = Reading.of(run.path)
             if "state" in signal_shapes(reading.model):
                 zeroed = ablated_scores(reading, dict.fromkeys(range(run.config.model.n_layers), True))

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Section', 'section', 'Report']
 
-# %% ../../nbs/10_reports/00_page.ipynb #9821f7f6
+# %% ../../nbs/10_reports/00_page.ipynb #66e883c2
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..runs.files import write_text
+from ..runs.files import safe_name, staged, write_text
 from ..runs.writer import locked
 
 # %% ../../nbs/10_reports/00_page.ipynb #70dc12d0
@@ -44,7 +44,7 @@ th:first-child, td:first-child { text-align: left }
 {% for section in sections %}{{ section | safe }}{% endfor %}
 </body></html>""")
 
-# %% ../../nbs/10_reports/00_page.ipynb #1f7506a8
+# %% ../../nbs/10_reports/00_page.ipynb #d3323f16
 def _png(figure: Figure) -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -56,6 +56,8 @@ def _number(value: float) -> str:
 
 class Section(str):
     """HTML that a notebook displays as such."""
+
+    figures: Mapping[str, Figure] = {}  # by title
 
     def _repr_html_(self) -> str:
         return str(self)
@@ -79,9 +81,11 @@ def section(
         else table.to_html(index=False, border=0, na_rep="–", float_format=_number, justify="right")
     )
     image = {"image": _png(figure), "width": round(96 * figure.get_figwidth())} if figure else {}
-    return Section(_SECTION.render(title=title, text=text, table=html, findings=findings, quotes=quotes, **image))
+    part = Section(_SECTION.render(title=title, text=text, table=html, findings=findings, quotes=quotes, **image))
+    part.figures = {title: figure} if figure else {}
+    return part
 
-# %% ../../nbs/10_reports/00_page.ipynb #12c45dad
+# %% ../../nbs/10_reports/00_page.ipynb #81d77aae
 @dataclass
 class Report:
     title: str
@@ -90,6 +94,14 @@ class Report:
     def add(self, part: Section | None) -> Section | None:
         self.sections += [part] if part else []
         return part
+
+    def save_figures(self, folder: Path) -> None:
+        """Write each figure as a PDF, named after its section."""
+        folder.mkdir(exist_ok=True)
+        with locked(folder.parent):
+            for title, figure in (pair for part in self.sections for pair in part.figures.items()):
+                with staged(folder / f"{safe_name(title).lower()}.pdf") as staging:
+                    figure.savefig(staging, format="pdf")
 
     def save(self, path: Path) -> Path:
         with locked(path.parent):
