@@ -1,17 +1,34 @@
+import json
+import signal
+import subprocess
+
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import PLUGIN, contents
+from helpers import PLUGIN, TINY, assert_same_bits, command, contents, wait_for, words
 
 import neurobench as nb
-from neurobench.experiments.statistics import paired_differences
+from neurobench.config.arms import design
+from neurobench.config.mechanisms import mechanisms
+from neurobench.config.presets import BIO
+from neurobench.experiments import trials
+from neurobench.experiments.reading import analyse, read_results
+from neurobench.neurons.feedforward import ReLU2
 from neurobench.reports import neurons, outcome
 from neurobench.trainer.learner import Learner
 
 
-def test_arms_are_matched_paired_and_skipped_on_a_rerun(tiny, tmp_path, monkeypatch):
+def compare(*arguments, **options):
+    return nb.compare(*arguments, **{"workers": 0, "progress": False} | options)
+
+
+@pytest.fixture
+def leaky(tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
     nb.load_plugin(tmp_path / "mine.py")
+
+
+def test_arms_are_matched_paired_and_skipped_on_a_rerun(tiny, tmp_path, monkeypatch, leaky):
     seen, learn = [], Learner.learn
     monkeypatch.setattr(
         Learner, "learn", lambda self, inputs: (seen.append(inputs["ids"].tolist()), learn(self, inputs))
@@ -21,7 +38,7 @@ def test_arms_are_matched_paired_and_skipped_on_a_rerun(tiny, tmp_path, monkeypa
         "mine": {"model.bank": "leaky"},
         "bare": {"model.attention": "none", "model.dropout": 0.1},
     }
-    study = nb.compare(tiny, arms, [3, 8], tmp_path / "out", progress=False)
+    study = compare(tiny, arms, [3, 8], tmp_path / "out")
 
     by_seed = np.array(seen).reshape(2, 3, -1)
     assert (by_seed == by_seed[:, :1]).all() and (by_seed[0] != by_seed[1]).any()
@@ -29,53 +46,141 @@ def test_arms_are_matched_paired_and_skipped_on_a_rerun(tiny, tmp_path, monkeypa
     assert "mine" in neurons.state_zeroed(study) and neurons.half_lives(study)
 
     before = contents(tmp_path / "out")
-    again = nb.compare(tiny, arms, [3, 8], tmp_path / "out")
-    assert len(seen) == 72 and contents(tmp_path / "out") == before and again.verdicts() == study.verdicts()
+    again = compare(tiny, arms, [3, 8], tmp_path / "out")
+    assert len(seen) == 72 and contents(tmp_path / "out") == before
+    assert again.verdicts() == study.verdicts() == nb.Study.open(tmp_path / "out").verdicts()
 
 
-def test_a_diverged_arm_is_reported_and_names_stay_text(tiny, tmp_path):
-    hostile = "=<script>$x^$/.."
-    study = nb.compare(
-        tiny, {"_plain": {}, hostile: {"train.lr": 1e30}, "narrow": {"model.d_hidden": 3}}, 2, tmp_path, progress=False
-    )
-    assert study.differences().verdict[0] == "diverged" and study.results.d_hidden.tolist()[:3] == [64, 64, 3]
+def test_a_worker_gives_the_bits_of_this_process_for_a_bank_from_a_cell(tiny, tmp_path):
+    @nb.register_bank("doubled")
+    class Doubled(ReLU2):
+        def forward(self, x, state, span):
+            return super().forward(2 * x, state, span)
+
+    cfg = tiny.override({"model.dropout": 0.1})
+    here, there = (compare(cfg, ["doubled", "gated"], 2, tmp_path / str(count), workers=count) for count in (0, 1))
+    for key, run in here.runs.items():
+        assert_same_bits(run, there.runs[key])
+    assert there.timing["runs"] == 4 and 0 < there.timing["orchestration"] < 1
+
+
+def test_failed_runs_are_reported_and_names_stay_text(tiny, tmp_path):
+    @nb.register_bank("brittle")
+    class Brittle(ReLU2):
+        def forward(self, x, state, span):
+            raise IndexError("<b>off by one")
+
+    hostile, huge = "=<script>$x^$/..", {"model.d_hidden": 2**24, "model.n_layers": 4096}
+    arms = {"_plain": {}, hostile: {"train.lr": 1e30}, "narrow": {"model.d_hidden": 3}}
+    study = compare(tiny, arms | {"huge": huge, "brittle": {"model.bank": "brittle"}}, 2, tmp_path)
+    statuses = study.results.groupby("arm", sort=False).status.agg(set).tolist()
+    assert statuses == [{"finished"}, {"diverged"}, {"finished"}, {"out of memory"}, {"crashed"}]
+    assert (study.differences().verdict == "diverged").tolist() == [True, False, True, True]
+    assert study.results.d_hidden.tolist()[:3] == [64, 64, 3]
     assert all(run.path.parent == tmp_path for run in study.runs.values())
-    parts = [
-        outcome.summary,
-        outcome.differences,
-        outcome.loss_curves,
-        outcome.details,
-        neurons.half_lives,
-        neurons.samples,
-    ]
-    page = "".join(part(study) for part in parts)
+
+    parts = [outcome.summary, outcome.differences, outcome.loss_curves, outcome.details]
+    page = "".join(part(study) for part in [*parts, neurons.half_lives, neurons.samples])
     assert "&lt;script&gt;" in page and "<script>" not in page + neurons.explorer(study) and "0 of 2" in page
-    study.save(tmp_path / "results.csv")
+    assert "IndexError: &lt;b&gt;off by one" in page
+    study.save(tmp_path)
     assert pd.read_csv(tmp_path / "results.csv").arm[1] == f"'{hostile}"
+    assert len([json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]) == 10
+    assert r"\$x\textasciicircum \$" in (tmp_path / "table.tex").read_text()
+    assert r"=\<script\>" in (tmp_path / "table.md").read_text()
+    with pytest.raises(nb.NeurobenchError, match="every run failed.*off by one"):
+        compare(tiny, ["brittle"], 1, tmp_path)
 
 
-def test_with_no_true_effect_about_one_study_in_twenty_finds_any(monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # statsmodels collects garbage in every Holm correction
-    rng, table = (
-        np.random.default_rng(0),
-        pd.DataFrame({"arm": np.repeat(list("abcd"), 3), "seed": np.tile(range(3), 4)}),
+def test_a_signal_reaches_the_workers_which_save(tiny, tmp_path):
+    settings = words(TINY | {"data.source": tiny.data.source, "train.steps": 10**6, "train.save_every": 10**6})
+    job = command("run", "compare", *settings, "arms=gated", "seeds=3", "workers=1", "--out", tmp_path)
+    with subprocess.Popen(job, stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: any(path.stat().st_size for path in tmp_path.glob("*/metrics.jsonl")), process)
+        process.send_signal(signal.SIGTERM)
+        errors = process.communicate(timeout=60)[1]
+    (run,) = [nb.Run(path) for path in tmp_path.glob("gated-*")]
+    assert process.returncode == 143 and "Traceback" not in errors and run.status == "interrupted" and run.step > 0
+    assert not (tmp_path / "trials.jsonl").exists()
+
+
+def test_in_the_ablation_each_arm_is_one_switch_from_its_control(tiny, leaky):
+    nb.register_bank("bare")(type("Bare", (ReLU2,), {}))
+    arms, table = design(tiny, "ablation"), mechanisms()
+    assert arms["bio"].config == tiny.override(BIO)
+    assert not any(row.acts_in(arms["plain"].config) for row in table.values())
+    for name, row in table.items():
+        added = arms[f"plain + {name}"]
+        assert row.acts_in(added.config) and added.config.override({row.switch: row.off}) == arms[added.control].config
+        assert (f"bio - {name}" in arms) == row.acts_in(arms["bio"].config)
+        assert f"bio - {name}" not in arms or not row.acts_in(arms[f"bio - {name}"].config)
+    assert arms["plain + model.keep"].control == "plain + leaky" and arms["plain + bare"].control == "plain"
+    assert len({json.dumps(arm.config.flat()) for arm in arms.values()}) == len(arms)
+
+
+def test_a_saved_ablation_gives_the_same_verdicts_to_stats(tiny, tmp_path, leaky):
+    study = compare(tiny, "ablation,keep", 2, tmp_path)
+    study.save(tmp_path)
+    assert study.controls == {"bio": "plain", "plain + leaky": "plain", "plain + model.keep": "plain + leaky"}
+    pd.testing.assert_frame_equal(
+        analyse(read_results(tmp_path / "results.csv"), metrics=["loss"]), study.differences()
     )
-    found = [
-        (paired_differences(table.assign(loss=rng.normal(size=12)), "a").verdict != "inconclusive").any()
-        for _ in range(400)
+
+
+def test_rates_are_chosen_apart_from_the_reported_data_and_seeds(tiny, tmp_path, monkeypatch):
+    seen, fit = [], trials.fit
+    monkeypatch.setattr(trials, "fit", lambda *given: (seen.append((given[0].train.seed, given[3])), fit(*given)))
+    arms = {"swept": {}, "own": {"train.lr": 1e-4}}
+    study = compare(tiny, arms, 1, tmp_path, lrs=[1e-6, 1e-2, 1e30])
+    assert study.results.lr.tolist() == [1e-2, 1e-4] and study.sweep.chosen.tolist() == [False, True, False]
+    assert [(seed == 42, len(corpus.tokens) > nb.prepare(tiny).layout.split) for seed, corpus in seen] == [
+        *[(False, False)] * 3,
+        *[(True, True)] * 2,
     ]
-    assert 0.015 < np.mean(found) < 0.075
+    assert "end of the sweep" not in outcome.sweep(study)
+    assert "end of the sweep" in outcome.sweep(compare(tiny, arms, 1, tmp_path, lrs=[1e-6, 1e-2])) and len(seen) == 5
+
+
+def test_matching_by_flops_and_by_time(tiny, tmp_path):
+    arms = {"same": {}, "deep": {"model.n_layers": 8}}
+    same, deep = compare(tiny.override({"train.steps": 40}), arms, 1, tmp_path, match="flops").results.itertuples()
+    assert deep.steps < same.steps == 40 and deep.flops == pytest.approx(same.flops, rel=0.05)
+    same, deep = (timed := compare(tiny, arms, 1, tmp_path, match="time")).results.itertuples()
+    own, slower = (row["scores"]["tokens_per_second"] for row in trials.Journal(tmp_path / "trials.jsonl").rows[2:4])
+    assert (same.steps, deep.steps) == (12, max(1, round(12 * slower / own)))
+    assert compare(tiny, arms, 1, tmp_path, match="time").results.equals(timed.results)
+
+
+def test_a_size_sweep_matches_and_tests_at_each_size(tiny, tmp_path):
+    study = compare(
+        tiny, ["relu2", "gated"], 2, tmp_path, sizes={"S": {"model.d_model": 8}, "L": {"model.d_model": 32}}
+    )
+    assert study.controls == {"gated @ S": "relu2 @ S", "gated @ L": "relu2 @ L"}
+    sizes = study.results.groupby("size").parameters
+    assert (sizes.max() / sizes.min() < 1.02).all()
+    fitted = study.scaling()
+    assert (
+        (fitted.exponent_low < fitted.exponent).all()
+        and (fitted.exponent > 0).all()
+        and "<img" in outcome.scaling(study)
+    )
 
 
 @pytest.mark.parametrize(
     ("arms", "options", "message"),
     [
         ({}, {}, "arms must be"),
+        ("{gated: {}}", {}, "not JSON"),
+        ("ablation,barier", {}, "did you mean 'synapse.barrier'"),
         (["gated"], {"seeds": 0}, "seeds must be"),
         (["gated"], {"baseline": "x"}, "no arm named"),
+        (["gated"], {"match": "size"}, "match must be"),
+        (["gated"], {"lrs": 0.01}, "lrs must be"),
+        (["gated"], {"sizes": [16, 15]}, "size '15'"),
+        (["gated"], {"workers": -1}, "workers"),
     ],
 )
 def test_bad_studies_are_refused_before_training(tiny, tmp_path, arms, options, message):
     with pytest.raises(nb.NeurobenchError, match=message):
-        nb.compare(tiny, arms, out=tmp_path / "out", **options)
+        compare(tiny, arms, out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()

@@ -1,0 +1,139 @@
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from typer.testing import CliRunner
+
+import neurobench as nb
+from neurobench.cli.app import app
+from neurobench.experiments import statistics
+from neurobench.experiments.power_laws import PowerLaw, scaling_table
+from neurobench.experiments.reading import analyse, read_results
+from neurobench.experiments.statistics import describe, paired_differences, seeds_needed
+from neurobench.experiments.tables import csv_text
+
+# Hours of sleep gained under two drugs: Cushny and Peebles (1905), as given by Student (1908).
+SLEEP = {
+    "dextro": [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0],
+    "laevo": [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4],
+}
+CLEAN = "arm,seed,loss,speed\nplain,1,2.5,1200.5\nplain,2,2.25,1100\nmine,1,-0.5,900\nmine,2,,950\n"
+
+
+@pytest.fixture(autouse=True)
+def no_collection(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # statsmodels collects garbage in every Holm correction
+
+
+def long(scores, metric="loss"):
+    return pd.DataFrame(scores).rename_axis("seed").reset_index().melt("seed", var_name="arm", value_name=metric)
+
+
+def read(folder, text, encoding="utf-8"):
+    (folder / "results.csv").write_bytes(text.encode(encoding))
+    return read_results(folder / "results.csv", encoding)
+
+
+def test_the_command_reproduces_students_example(tmp_path):
+    long(SLEEP, "extra").sample(frac=1, random_state=0).to_csv(path := tmp_path / "sleep.csv", index=False)
+    command = ["stats", str(path), "--baseline", "dextro"]
+    (row,) = json.loads(CliRunner().invoke(app, [*command, "--json"]).output)
+    published = {"difference": 1.58, "t": 4.0621, "p": 0.002833, "low": 0.70011, "high": 2.45989, "effect_size": 1.2846}
+    assert {key: row[key] for key in published} == pytest.approx(published, rel=1e-4)
+    assert row["wilcoxon_p"] == pytest.approx(2 / 2**9) and row["verdict"] == "higher"
+    assert row["low"] < row["bootstrap_low"] < 1.58 < row["bootstrap_high"] < row["high"]
+    assert "laevo is better than dextro" in CliRunner().invoke(app, [*command, "--higher", "extra"]).output
+    assert r"{0.7500 $\pm$ 1.2798}" in CliRunner().invoke(app, [*command, "--latex"]).output
+
+
+def test_with_no_true_effect_at_most_about_one_study_in_twenty_finds_any(monkeypatch):
+    monkeypatch.setattr(statistics, "seeds_needed", lambda *_: math.nan)  # slow, and no part of a verdict
+    rng, studies = np.random.default_rng(0), 500
+    noise = rng.normal(size=(12, studies)) + np.tile(rng.normal(size=(3, studies)), (4, 1))
+    table = pd.DataFrame(noise, columns=(names := [f"loss {n}" for n in range(studies)]))
+    table = pd.concat([table, pd.DataFrame({"arm": np.repeat(list("abcd"), 3), "seed": np.tile(range(3), 4)})], axis=1)
+    found = paired_differences(table, "a", names)
+    assert 0.02 < (found.verdict != "inconclusive").groupby(found.metric).any().mean() < 0.065
+    assert (found.p < 0.05).groupby(found.metric).any().mean() > 0.1
+
+
+def test_holm_decides_and_wilcoxon_does_not():
+    steps = np.array([0.9, 1.0, 1.1, 1.2, 1.3, 1.4, 1.5, 40])
+    table = paired_differences(long({"a": 0 * steps, "outlier": -steps, "clear": -steps.clip(max=2)}), "a")
+    assert table.wilcoxon_p[0] < 0.01 and table.verdict.tolist() == ["inconclusive", "better"]
+    assert table.p_holm.tolist() == pytest.approx([table.p[0], 2 * table.p[1]])
+    both = long({"a": [1, 2, 3], "b": [2, 3.1, 4.3]}).assign(accuracy=lambda table: table.loss)
+    assert analyse(both).verdict.tolist() == ["worse", "better"]
+    assert analyse(both, jointly=True).p_holm.tolist() == pytest.approx(2 * analyse(both).p_holm)
+
+
+def test_the_seeds_needed_give_four_findings_in_five():
+    count, rng = seeds_needed(0.9), np.random.default_rng(0)
+    power = [(stats.ttest_1samp(rng.normal(0.9, 1, (n, 20_000)), 0).pvalue < 0.05).mean() for n in (count - 1, count)]
+    assert power[0] < 0.8 < power[1]
+
+
+def test_what_cannot_be_judged_is_said():
+    scores = {"a": [1.2, 2.2, 3.2], "shift": [1.3, 2.3, 3.3], "lost": [0, math.inf, 1], "short": [0, 1.1, 9]}
+    table = paired_differences(long(scores).iloc[:-1], "a")
+    shift, lost, short = map(describe, table.itertuples())
+    assert "no spread" in shift and "1 of their runs diverged" in lost and "2 seeds, 1 unpaired" in short
+
+
+def test_scaling_intervals_cover_the_true_exponent():
+    rng, law, sizes = np.random.default_rng(0), PowerLaw(0, 9, 0.1), np.array([1e4, 1e5, 1e6])
+    runs = pd.MultiIndex.from_product([range(300), range(3), sizes], names=["model", "seed", "parameters"]).to_frame(
+        False
+    )
+    table = scaling_table(runs.assign(loss=law(runs.parameters) * rng.lognormal(0, 0.01, len(runs))))
+    assert 0.91 < ((table.exponent_low < 0.1) & (table.exponent_high > 0.1)).mean() < 0.99
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), "utf-8"),
+        (CLEAN.replace(",", "\t"), "utf-16"),
+        (
+            "My résultats;;;\n\n" + CLEAN.replace(",", ";").replace(".", ",").replace("1100", "1.100") + ";;;\n",
+            "cp1252",
+        ),
+        (CLEAN.replace("arm,seed,loss", " Arm, SEED, Loss").replace("plain,2", "Plain ,2.0"), "utf-8"),
+        (CLEAN.replace("1200.5", '"1,200.5"').replace("-0.5", "−5E-1").replace(",,", ",#N/A,"), "utf-8"),
+        (CLEAN.replace("mine,1", "arm,seed,loss,speed\nmine,1").replace("2.25", "225%"), "utf-8"),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text, encoding):
+    assert read(tmp_path, text, encoding).equals(read(tmp_path, CLEAN))
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=6))
+def test_a_saved_table_reads_back(tmp_path, values):
+    table = read(tmp_path, csv_text(long({"=a, b": values})))
+    assert table.loss.tolist() == values and set(table.arm) == {"=a, b"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no column is named 'arm'"),
+        ("arm,run,loss\na,1,2", "no column is named 'seed'"),
+        ("arm,seed,loss\n", "no rows"),
+        ("arm,seed,note\na,1,fine", "holds plain numbers"),
+        ("arm,seed,loss,Loss\na,1,2,3", "two columns"),
+        (CLEAN + "mine,2,1,1", "line 6: arm 'mine' has seed 2 twice"),
+        (CLEAN + "Total,,1,1", "line 6: has no seed"),
+        (CLEAN + "mine,3,2,5,900", "line 6: 5 cells"),
+        (CLEAN.replace("2.25", "2.2.5"), "line 3: loss is '2.2.5'"),
+        ("arm;seed;loss\na;1;1,234\nb;1;2,345", "decimal or a thousands mark"),
+        ("arm,seed,loss\na,1,2", "from 2 to 1,000 arms"),
+    ],
+)
+def test_a_table_that_cannot_be_read_says_why(tmp_path, text, message):
+    with pytest.raises(nb.NeurobenchError, match=message):
+        analyse(read(tmp_path, text))
