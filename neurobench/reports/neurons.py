@@ -99,12 +99,12 @@ def samples(study: Study) -> Section | None:
     text = "The first few tokens are from the held-out text; temperature 0.8, top-k 50, top-p 0.9."
     return section("Samples", text, quotes=quotes) if quotes else None
 
-# %% ../../nbs/10_reports/02_neurons.ipynb #d0a66494
+# %% ../../nbs/10_reports/02_neurons.ipynb #0a8438c0
 def explorer(study: Study) -> Section | None:
     runs = {arm: run for arm, run in _representatives(study).items() if signal_shapes(Run(run.path).shared())}
     if not runs or importlib.util.find_spec("anywidget") is None:
         return None
-    from neurobench.widgets.explorer import explore
+    from neurobench.widgets.opening import explore
 
     arm, run = runs.popitem()
     prompt = run.tokenizer.decode(_held_out_ids(run, min(48, run.config.model.context // 2 + 1))).strip("\ufffd")
