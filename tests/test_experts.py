@@ -92,22 +92,24 @@ def test_the_contracts_hold_for_each_variant_in_the_middle_of_an_event(variant, 
             bank.blend.fill_(0.4)
         return model
 
-    cfg = config({"model.attention": "none"}, **variant)
-    checks.knobs_act(cfg)
+    checks.knobs_act(config(**variant))
     monkeypatch.setattr(checks, "perturbed_model", in_an_event)
     for contract in checks.CONTRACTS[:-1]:
-        contract(cfg)
+        contract(config({"model.attention": "none"}, **variant))
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_a_pass_sized_for_a_gpu_gives_the_same_and_compiles_whole(variant, monkeypatch):
+def test_a_compiled_pass_gives_the_same_and_is_not_compiled_again_at_an_event(variant):
     torch.compiler.reset()
     model = checks.perturbed_model(config({"model.attention": "none"}, **variant)).train()
-    usual = (objective := Objective(model, False))(IDS, IDS, None, {})
-    monkeypatch.setattr(type(model.blocks[0].bank), "_sized_for", lambda *_: (range(8), True))
-    backend = "eager" if variant.get("expert") == "hebbian" else "aot_eager"
-    nats, auxiliary, _, _ = torch.compile(objective, fullgraph=True, dynamic=False, backend=backend)(IDS, IDS, None, {})
-    torch.testing.assert_close((nats, auxiliary), usual[:2])
+    objective, backend = Objective(model, False), "eager" if "hebbian" in variant.values() else "aot_eager"
+    compiled = torch.compile(objective, fullgraph=True, dynamic=False, backend=backend)
+    compiled(IDS, IDS, None, {})[0].backward()
+    with torch.no_grad():
+        model.blocks[0].bank.begin([SPLIT, MERGE], END)
+        model.blocks[0].bank.ease(END)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(IDS, IDS, None, {})[:2], objective(IDS, IDS, None, {})[:2])
 
 
 @pytest.mark.parametrize("ramp", [0, 4])

@@ -68,11 +68,11 @@ class Slots(Bank):
         pairs = F.pad(values[:, None], (0, 1), value=1)
         return {f"mean/{name}": pair for name, pair in zip([*vitals, *whole], pairs, strict=True)}
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #d204cf4d
+# %% ../../nbs/03_synapses/13_experts.ipynb #00da6590
 class Experts(Slots):
     def _sized_for(self, x: Tensor) -> tuple[Sequence[int], bool]:
         """The slots that may be in use, and whether an event may be under way."""
-        if x.is_cpu:
+        if x.is_cpu and not torch.compiler.is_compiling():
             return self.lineage.live, self.lineage.left > 0
         return range(self.settings.slots), self.settings.ramp > 1
 
