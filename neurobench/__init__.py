@@ -8,7 +8,7 @@ __all__ = []
 # %% ../nbs/00_core/09_index.ipynb #624c9ee7
 from .lazy import lazy_names
 
-# %% ../nbs/00_core/09_index.ipynb #d65ba6f7
+# %% ../nbs/00_core/09_index.ipynb #86d2bad4
 __version__ = "0.1.0"
 
 __getattr__, __dir__ = lazy_names(
@@ -32,7 +32,11 @@ __getattr__, __dir__ = lazy_names(
         "analysis.tracing": ["trace"],
         "analysis.interventions": ["Intervention", "intervene"],
         "evaluation.scores": ["evaluate"],
-        "experiments.study": ["compare"],
+        "config.ablation": ["ablation"],
+        "experiments.study": ["Study"],
+        "experiments.comparing": ["compare"],
+        "experiments.search": ["Search"],
+        "experiments.tuning": ["tune"],
         "widgets.opening": ["explore"],
         "widgets.chat": ["talk"],
         "chat": [],

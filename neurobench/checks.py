@@ -6,11 +6,11 @@
 __all__ = ['SMALL', 'CONTRACTS', 'perturbed_model', 'ContractError', 'causal', 'independent', 'resets', 'streams', 'pure',
            'bounded', 'checkpoints', 'backends_agree', 'knobs_act', 'check_bank']
 
-# %% ../nbs/11_interface/00_checks.ipynb #ce899388
+# %% ../nbs/11_interface/00_checks.ipynb #e5c14a6c
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -152,11 +152,12 @@ def backends_agree(cfg: Config) -> None:
         expected = _everything(perturbed_model(cfg.override({"train.device": "cpu"})).double())
     _all_same(_everything(perturbed_model(cfg)), expected, "float32 differs from the float64 reference in")
 
-# %% ../nbs/11_interface/00_checks.ipynb #2ccea546
-def _moves(cfg: Config, key: str) -> list[Config]:
+# %% ../nbs/11_interface/00_checks.ipynb #50ca49be
+def _moves(cfg: Config, key: str, kind: Any) -> list[Config]:
     value, moved = cfg.flat()[key], []
-    scaled = [type(value)(value / 2), value * 2, value + 1] if type(value) in (int, float) else [True, False]
-    for other in [cfg.roles()[key].off, *scaled]:
+    numeric = type(value) in (int, float)
+    others = [value * 5, type(value)(value / 2), value * 2, value + 1] if numeric else get_args(kind) or [True, False]
+    for other in [cfg.roles()[key].off, *others]:
         with suppress(NeurobenchError):
             moved += [cfg.override({key: other})] if other is not ... and other != value else []
     return moved
@@ -164,15 +165,18 @@ def _moves(cfg: Config, key: str) -> list[Config]:
 
 def knobs_act(cfg: Config) -> None:
     def behaviour(variant: Config) -> Tensor:
-        learner, ids = Learner(model := perturbed_model(variant), variant, World(model.device)), _ids(model, time=20)
+        learner, ids = Learner(model := perturbed_model(variant), variant, World(model.device)), _ids(model, time=60)
         for _ in range(2):
-            learner.learn({"ids": ids[None], "targets": ids.flip(1)[None], "tokens": torch.tensor(60.0)})
+            learner.learn({"ids": ids[None], "targets": ids.flip(1)[None], "tokens": torch.tensor(180.0)})
         return model.eval()(ids)[0]
 
     usual = behaviour(cfg)
-    own = banks[cfg.model.bank].settings.roles() | attentions[cfg.model.attention].settings.roles()
-    for key in own.keys() & cfg.flat().keys():
-        if not cfg.roles()[key].delayed and (moves := _moves(cfg, key)):
+    groups = banks[cfg.model.bank].settings, attentions[cfg.model.attention].settings
+    kinds = {
+        f"{group.section}.{name}": field.annotation for group in groups for name, field in group.model_fields.items()
+    }
+    for key in kinds.keys() & cfg.flat().keys():
+        if not cfg.roles()[key].delayed and (moves := _moves(cfg, key, kinds[key])):
             _require(any((behaviour(move) - usual).abs().max() > 1e-4 for move in moves), f"{key} has no effect")
 
 # %% ../nbs/11_interface/00_checks.ipynb #066aafb9

@@ -121,10 +121,11 @@ impl<S: Simd> Synapses<S> {
         logits: &mut [Vector<S>],
     ) {
         let (simd, vectors) = (query.row_key.simd, query.vectors.clone());
+        let nearest = (query.distance + 1.0 - scores.len() as f32).max(0.0); // lanes past the block hold no key
         let (stores, steps) = (&mut self.stores[vectors.clone()], &mut steps[..vectors.len()]);
         for (step, vector) in steps.iter_mut().zip(vectors.clone()) {
             let distance = query.distances(vector);
-            let unseen = distance.simd_lt(0.0) | distance.simd_gt(query.reach);
+            let unseen = distance.simd_lt(nearest) | distance.simd_gt(query.reach);
             step.excite(unseen.select(splat(simd, f32::NEG_INFINITY), load(simd, scores, vector)));
         }
         for (step, synapse) in steps.iter_mut().zip(stores.iter_mut()) {

@@ -8,7 +8,8 @@ from helpers import assert_near
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neurobench.kernels import neuron_bank, scan, use
+from neurobench.kernels import neuron_bank, routing, scan, use
+from neurobench.kernels.grouped import grouped
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-3, torch.float16: 1e-3}  # a few roundings of each type
 DTYPES = list(TOLERANCE)
@@ -35,6 +36,18 @@ def bank_inputs(shape, parts, dtype=torch.float32, seed=0):
     return [(1.5 * projected).to(dtype), parameters, initial]
 
 
+def through_experts(tokens, gates, weights):
+    """Route, sort, multiply and collect, with the second slot empty."""
+    chosen = routing.choose(gates.index_fill(1, torch.tensor(1, device=gates.device), -torch.inf), 2)
+    plan = routing.sort_tokens(tokens, chosen, 2, len(weights) - 1)
+    return routing.collect(grouped(routing.spread(tokens, gates, plan), weights, plan.offsets), gates, plan)
+
+
+def expert_inputs(shape, dtype):
+    tokens, (inputs, outputs) = shape[0] * shape[1], (shape[2], shape[1])
+    return [tensor.to(dtype) for tensor in draw(3, (tokens, inputs), (tokens, 4), (4, outputs, inputs))]
+
+
 class KernelCases:
     backend: str
     device, examples = "cpu", 40
@@ -55,6 +68,10 @@ class KernelCases:
         for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             assert_near(ours, theirs, TOLERANCE[ours.dtype], f"tensor {index}")
         return actual
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_experts(self, shape, dtype):
+        assert not self.agree(through_experts, expert_inputs(shape, dtype))[-1][1].any()
 
     @pytest.mark.parametrize("dtype", DTYPES)
     def test_scan(self, shape, dtype):

@@ -56,7 +56,7 @@ def release_case(options, shape=(2, 2, 20), window=12, cached=0, dropout=0.0, dt
 class SynapseCases:
     """To be mixed into a `KernelCases`."""
 
-    long = 150
+    usual, long = (2, 2, 20), 150
 
     @pytest.fixture(autouse=True)
     def one_seed_on_every_device(self, monkeypatch):
@@ -66,7 +66,7 @@ class SynapseCases:
 
     @pytest.mark.parametrize("options", OPTIONS, ids=str)
     def test_release(self, options):
-        self.agree(*release_case(options, cached=5, dropout=0.2))
+        self.agree(*release_case(options, self.usual, window=self.usual[2] - 3, cached=5, dropout=0.2))
 
     def test_release_over_several_blocks(self, monkeypatch):
         monkeypatch.setattr(f"neurobench.kernels.on_{self.backend}.RELEASE_BLOCK", self.long // 3 + 1)
@@ -83,7 +83,7 @@ class SynapseCases:
         @settings(max_examples=self.examples // 3)
         @given(sizes, sizes, st.integers(0, self.long // 2), st.sampled_from(OPTIONS[:2] + OPTIONS[4:]))
         def check(time, window, cached, options):
-            self.agree(*release_case(options, (1, 2, time + 2), window, cached, seed=time))
+            self.agree(*release_case(options, (1, self.usual[1], time + 2), window, cached, seed=time))
 
         check()
 

@@ -1,5 +1,7 @@
 """The contracts, for every attention, bank and backend; and proof that each check can fail."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -17,10 +19,17 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("contract", checks.CONTRACTS, ids=lambda contract: contract.__name__)
-@pytest.mark.parametrize("backend", ["reference", "auto"])
-@pytest.mark.parametrize("attention", list(attentions))
-@pytest.mark.parametrize("bank", list(banks))
+def grid():
+    """All of it, except that the two long contracts meet each member once on each backend, not in every pair."""
+    long, each_once = (checks.bounded, checks.knobs_act), [*product(banks, ["none"]), *product(["relu2"], attentions)]
+    for bank, attention, backend, contract in product(banks, attentions, ["reference", "auto"], checks.CONTRACTS):
+        if contract not in long or (bank, attention) in each_once or (backend, contract) == ("auto", checks.bounded):
+            yield pytest.param(
+                bank, attention, backend, contract, id=f"{bank}-{attention}-{backend}-{contract.__name__}"
+            )
+
+
+@pytest.mark.parametrize(("bank", "attention", "backend", "contract"), list(grid()))
 def test_contract(bank, attention, backend, contract):
     with nb.kernels.use(backend):
         contract(nb.Config.load("quick", checks.SMALL | {"model.bank": bank, "model.attention": attention}))

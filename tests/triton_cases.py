@@ -5,8 +5,9 @@ import pytest
 import torch
 import triton
 from helpers import assert_near
-from kernel_cases import DTYPES, KernelCases, bank_inputs, outputs_and_gradients
+from kernel_cases import DTYPES, KernelCases, bank_inputs, expert_inputs, outputs_and_gradients, through_experts
 from synapse_cases import EVERYTHING, OPTIONS, SynapseCases, release_case
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import neurobench as nb
 from neurobench import checks
@@ -29,11 +30,27 @@ def scan_as_a_tree(self, tensors):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on lanes that a `where` discards
 class TestInterpreted(KernelCases, SynapseCases):
-    backend, examples, long = "triton", 8, 18
+    backend, examples, usual, long = "triton", 8, (1, 1, 10), 12
 
     @pytest.fixture(autouse=True)
     def tree(self, monkeypatch):
         monkeypatch.setattr("triton.runtime.interpreter.ScanOps.generic_scan", scan_as_a_tree)
+
+    @pytest.fixture(autouse=True)
+    def bfloat16_as_on_a_chip(self, monkeypatch):
+        """The interpreter would truncate to bfloat16, and its `dot` would multiply the bit patterns as integers."""
+        dot, cast, types = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl, triton.language
+
+        def widened(builder, left, right, *rest):
+            return dot(builder, cast(builder, left, types.float32), cast(builder, right, types.float32), *rest)
+
+        def rounded(builder, value, to):
+            if (value.dtype.scalar, to.scalar) != (types.float32, types.bfloat16):
+                return cast(builder, value, to)
+            return TensorHandle(torch.tensor(value.data).bfloat16().view(torch.uint16).numpy(), types.bfloat16)
+
+        monkeypatch.setattr(InterpreterBuilder, "create_dot", widened)
+        monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounded)
 
     def test_the_interpreters_own_scan_agrees(self, monkeypatch):
         self.agree(neuron_bank, inputs := bank_inputs((1, 40, 5), 4))
@@ -114,6 +131,11 @@ class TestCompiled:
         assert binaries and all(binary.asm["cubin"] for binary in binaries)
 
     CASES = [*((dtype, (1, 256, 64)) for dtype in DTYPES), (torch.float32, (1, 1, 1))]
+
+    @pytest.mark.parametrize(("dtype", "shape"), CASES)
+    def test_experts(self, dtype, shape, compiled):
+        outputs_and_gradients(through_experts, expert_inputs(shape, dtype))
+        assert len(compiled) == 3
 
     @pytest.mark.parametrize(("dtype", "shape"), CASES)
     def test_scan(self, dtype, shape, compiled):

@@ -74,7 +74,7 @@ def recycle(away: list[Tensor], released: Tensor, k: Kinetics) -> tuple[Tensor, 
         *in_flight,
     ]
 
-# %% ../../nbs/02_kernels/20_release.ipynb #ad22dc28
+# %% ../../nbs/02_kernels/20_release.ipynb #ac79de86
 def release_step(
     state: Tensor,  # (heads, stores, keys)
     logit: Tensor,  # (heads, keys)
@@ -90,7 +90,9 @@ def release_step(
     share, floor = draw(probability)
     released = signal("release", (share + k.doc2_rate * doc2 * (1 - share)) * pool * (logit != -torch.inf))
     effect = torch.log(1e-6 + (released + floor * pool) * torch.sigmoid(k.q_beta * (energy - 0.5)))
-    refilled, away = recycle([away[0] + (ready - pool), *away[1:]], released, k)  # an edit moves vesicles, too
+    # An edit to the pool moves vesicles to or from the reserve, and may ask for more than there are.
+    left, reserve = (torch.where(rest < 0, 0.0, rest) for rest in (pool - released, away[0] + (ready - pool)))
+    refilled, away = recycle([reserve, *away[1:]], released, k)
     primed = torch.lerp(primed * (1 - k.unprime * released), torch.ones_like(primed), k.reprime)
     energy = torch.lerp((energy - k.energy_cost * released).clamp(min=0), torch.ones_like(energy), k.recharge)
-    return effect, torch.stack([calcium, buffer, pool - released + refilled, primed, energy, *away], 1)
+    return effect, torch.stack([calcium, buffer, left + refilled, primed, energy, *away], 1)

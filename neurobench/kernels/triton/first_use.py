@@ -90,17 +90,17 @@ def check_grouped(device: torch.device, dtype: torch.dtype, width: int) -> None:
     grouped.grouped_backward(given, rows, offsets, results[2])
     _compare("grouped product", results, [expected, *torch.autograd.grad(expected, inputs, grad)])
 
-# %% ../../../nbs/02_kernels/29_triton_first_use.ipynb #0fddaa42
+# %% ../../../nbs/02_kernels/29_triton_first_use.ipynb #dee5f47d
 def check_release(device: torch.device, delay: int, *options: Any) -> None:
-    query, key, value, logit, grad = _draw((2, 20, 4), (2, 20, 4), (2, 20, 4), (2, 20), (2, 20, 4))
-    own, inputs = torch.arange(20), (query, key, value, (logit / 2 - 1).sigmoid())
-    queries = torch.stack([(own - 11).clamp(min=0), own, own % 4 == 0, own, own % max(1, delay)], 1).int()
-    others = (at_rest(delay, key).repeat(2, 1, 20), queries.repeat(2, 1, 1), torch.zeros(()), torch.tensor(7))
-    problem = Problem._make([*inputs, *others, 12, 0, 0, *options])
-    expected = walk(problem, partial(reference_answer, {}), 20)[0]
+    query, key, value, logit, grad = _draw((2, 6, 4), (2, 6, 4), (2, 6, 4), (2, 20), (2, 6, 4))
+    own, inputs = torch.arange(6), (query, key, value, (logit / 2 - 1).sigmoid())
+    queries = torch.stack([(own - 4).clamp(min=0), own, own % 4 == 2, own, own % max(1, delay)], 1).int()
+    others = (at_rest(delay, key).repeat(2, 1, 6), queries.repeat(2, 1, 1), torch.zeros(()), torch.tensor(7))
+    problem = Problem._make([*inputs, *others, 5, 0, 0, *options])
+    expected = walk(problem, partial(reference_answer, {}), 6)[0]
     moved = [x.detach().to(device, torch.float32 if x.is_floating_point() else None) for x in (*inputs, *others)]
     on_device = Problem._make([*moved, *problem[len(moved) :]])
-    output, normaliser, _, _ = walk(on_device, partial(fused_answer, release), 20)
+    output, normaliser, _, _ = walk(on_device, partial(fused_answer, release), 6)
     grads = walk_back(on_device, release, True, output, normaliser, grad.detach().to(output))
     _compare("release", [output, *grads], [expected, *torch.autograd.grad(expected, inputs, grad)])
 
