@@ -17,6 +17,7 @@ from neurobench.config.data import DataConfig
 from neurobench.data.batches import TrainingBatches, held_out_batches
 from neurobench.data.formats import read_file
 from neurobench.data.stories import WORDS
+from neurobench.data.tokenizer import char_tokenizer
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff"), max_size=40)
 DOCUMENTS = [f'Café number {index}; "so" she said,\nand left.' for index in range(40)]
@@ -241,3 +242,11 @@ def test_recall_counts_only_the_answers():
         assert dict(zip(ids[targets >= 0].tolist(), targets[targets >= 0].tolist(), strict=True)) == dict(
             ids[1:17].view(8, 2).tolist()
         )
+
+
+@given(st.lists(TEXT | st.just("<|endoftext|><|unknown|>")), TEXT)
+def test_characters_that_are_looked_up_get_the_librarys_ids(texts, seen):
+    tokenizer = char_tokenizer([seen, "<|>"])
+    ids, lengths = tokenizer.encode_many(texts)
+    expected = [tokenizer.backend.encode(text).ids for text in texts]
+    assert ids.tolist() == sum(expected, []) and lengths.tolist() == list(map(len, expected))

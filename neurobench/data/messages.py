@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['ROLES', 'Message', 'conversation', 'holds_conversations', 'read_conversations']
 
-# %% ../../nbs/05_data/00a_messages.ipynb #26340434
+# %% ../../nbs/05_data/00a_messages.ipynb #0bd2a3d8
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config.data import DataConfig
-from .formats import ENCODING_ADVICE, JSONL, json_lines
+from .formats import ENCODING_ADVICE, JSONL, json_lines, require_unicode
 from ..errors import NeurobenchError, reading, suggest
 
-# %% ../../nbs/05_data/00a_messages.ipynb #711fb2d3
+# %% ../../nbs/05_data/00a_messages.ipynb #e2709a1b
 ROLES = ("system", "user", "assistant")
 
 
@@ -37,9 +37,7 @@ def _message(value: Any, where: str) -> Message:
     parts = [_fields(part).get("text") for part in content] if isinstance(content, list) else [content]
     if not all(isinstance(part, str) for part in parts):
         raise NeurobenchError(f"{where} has content that is not text")
-    text = "".join(map(str, parts)).replace("\r\n", "\n")
-    with reading(where, encoding_advice="its content has half of a surrogate pair"):
-        text.encode()
+    require_unicode(text := "".join(map(str, parts)).replace("\r\n", "\n"), where)
     return Message(role, text)
 
 
@@ -50,10 +48,10 @@ def conversation(value: Any, where: str) -> list[Message]:
         raise NeurobenchError(f"{where}: expected a list of one or more messages, or an object with `messages`")
     return [_message(message, f"{where}: message {number}") for number, message in enumerate(messages, 1)]
 
-# %% ../../nbs/05_data/00a_messages.ipynb #36af8efe
+# %% ../../nbs/05_data/00a_messages.ipynb #233539a9
 def _records(path: Path, data: DataConfig) -> Iterator[tuple[str, Any]]:
     with reading(path, encoding_advice=ENCODING_ADVICE), path.open(encoding=data.encoding) as file:
-        yield from json_lines(file, path)
+        yield from json_lines(file, str(path))
 
 
 def holds_conversations(files: Sequence[Path], data: DataConfig) -> bool:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['encode_text']
 
-# %% ../../nbs/05_data/04_text.ipynb #9c370a0e
+# %% ../../nbs/05_data/04_text.ipynb #4787ac0c
 import logging
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def _cut(pieces: Iterable[Piece], at: int) -> Iterator[Piece | None]:
         yield piece
     yield from stream
 
-# %% ../../nbs/05_data/04_text.ipynb #1323032f
+# %% ../../nbs/05_data/04_text.ipynb #14a604f0
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     group: list[Piece] = []
     characters = 0
@@ -63,18 +64,20 @@ def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield group
 
 
+def _ids(group: list[Piece], tokenizer: Tokenizer) -> tuple[NDArray[Any], int]:
+    """The ids of some pieces, and the bytes of their text."""
+    texts = [piece.text for piece in group]
+    ids, lengths = tokenizer.encode_many(texts)
+    starts = (np.cumsum(lengths) - lengths)[[piece.starts_document for piece in group]]
+    return np.insert(ids, starts, tokenizer.boundary).astype(token_dtype(tokenizer)), len("".join(texts).encode())
+
+
 def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[NDArray[Any], int]]:
-    """Arrays of ids, each with the bytes of its text."""
-    for group in _groups(pieces):
-        encodings = tokenizer.backend.encode_batch_fast([piece.text for piece in group], add_special_tokens=False)
-        ids = (
-            [tokenizer.boundary] * piece.starts_document + encoded.ids
-            for piece, encoded in zip(group, encodings, strict=True)
-        )
-        yield (
-            np.fromiter(chain.from_iterable(ids), token_dtype(tokenizer)),
-            sum(len(piece.text.encode()) for piece in group),
-        )
+    with ThreadPoolExecutor(2) as pool:
+        started = (pool.submit(_ids, group, tokenizer) for group in _groups(pieces))
+        for group, _following in pairwise(chain(started, [None])):
+            if group:
+                yield group.result()
 
 # %% ../../nbs/05_data/04_text.ipynb #9afe1520
 def _append(pieces: Iterable[Piece], tokenizer: Tokenizer, path: Path, room: int | None, bar: tqdm) -> tuple[int, int]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_FILE_BYTES', 'Entry', 'Example', 'Task', 'read_bundle']
 
-# %% ../../nbs/07_analysis/20_bundle.ipynb #788d9a23
+# %% ../../nbs/07_analysis/20_bundle.ipynb #b78d3bd8
 import posixpath
 import re
 import zipfile
@@ -19,7 +19,7 @@ from typing import IO, Any, ClassVar, Literal, NamedTuple
 import yaml
 from pydantic import ConfigDict, field_validator
 
-from ..data.formats import csv_cells, json_lines
+from ..data.formats import csv_cells, json_lines, require_unicode
 from ..errors import NeurobenchError, reading, suggest
 from ..registry.settings import Settings, setting
 
@@ -38,7 +38,7 @@ class Entry(Settings):
     def _only(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
-# %% ../../nbs/07_analysis/20_bundle.ipynb #aa3564ed
+# %% ../../nbs/07_analysis/20_bundle.ipynb #f30fd6f3
 class Example(NamedTuple):
     where: str
     options: list[tuple[str, str]]
@@ -57,8 +57,7 @@ def _texts(record: dict[str, Any], name: str, where: str) -> list[str]:
     texts: Any = record.get(name) if many else [record.get(name)]
     if not isinstance(texts, list) or len(texts) < 1 + many or not all(isinstance(text, str) for text in texts):
         raise NeurobenchError(f"{where}: `{name}` must be {'a list of two or more texts' if many else 'a text'}")
-    with reading(where, encoding_advice="it has half of a surrogate pair"):
-        "".join(texts).encode()
+    require_unicode("".join(texts), where)
     return texts
 
 
