@@ -31,7 +31,8 @@ def test_a_saved_expert_view_shows_the_routing_and_the_family(page, tiny, tmp_pa
     assert page.locator(".routed span").nth(3).text_content() == HOSTILE and page.locator("img").count() == 0
 
     charts = [page.get_by_role("img", name=name) for name in ("Family tree", "Router embeddings")]
-    assert all({FIRST, FIFTH} <= {*chart.evaluate(COLOURS)} for chart in charts)
+    in_tree, on_map = ({*chart.evaluate(COLOURS)} for chart in charts)
+    assert {FIRST, FIFTH} <= in_tree and len(in_tree & on_map) >= 4, "young twins may hide each other on the map"
     charts[0].click(position={"x": 100, "y": 8})
     expect(page.locator(".experts .selected td").first).to_have_text("0")
     shown = charts[0].evaluate(COLOURS)

@@ -55,7 +55,7 @@ def decide(
         busy, spare = busy | {slot, events[-1].other}, spare - 1
     return events
 
-# %% ../../nbs/03_synapses/12_lineage.ipynb #d5436f68
+# %% ../../nbs/03_synapses/12_lineage.ipynb #92ee56db
 class Lineage(nn.Module):
     def __init__(self, founders: int) -> None:
         super().__init__()
@@ -78,12 +78,15 @@ class Lineage(nn.Module):
         self.live[:] = sorted(live | {event.slot for event in self.under_way})
 
     def get_extra_state(self) -> Tensor:
-        rows = [[self.step, self.left, 0, 0, 0, 0], *([KINDS.index(kind), *rest] for kind, *rest in self.events)]
+        rows = [
+            [self.founders, self.step, self.left, 0, 0, 0],
+            *([KINDS.index(kind), *rest] for kind, *rest in self.events),
+        ]
         return torch.tensor(rows, dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
         header, *rows = state.tolist()
-        self.step, self.left = map(int, header[:2])
+        self.founders, self.step, self.left = map(int, header[:3])
         self.events = [
             Event(KINDS[int(kind)], int(slot), int(other), health, share, int(step))
             for kind, slot, other, health, share, step in rows
