@@ -128,6 +128,8 @@ def test_a_saved_table_reads_back(tmp_path, values):
         ("arm,seed,loss,Loss\na,1,2,3", "two columns"),
         (CLEAN + "mine,2,1,1", "line 6: arm 'mine' has seed 2 twice"),
         (CLEAN + "Total,,1,1", "line 6: has no seed"),
+        (CLEAN + "Total,6,1,1", "line 6: is a summary"),
+        (CLEAN + "plain,Mean,1,1\nmine,Mean,1,1", "line 6: is a summary"),
         (CLEAN + "mine,3,2,5,900", "line 6: 5 cells"),
         (CLEAN.replace("2.25", "2.2.5"), "line 3: loss is '2.2.5'"),
         ("arm;seed;loss\na;1;1,234\nb;1;2,345", "decimal or a thousands mark"),

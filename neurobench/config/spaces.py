@@ -94,9 +94,9 @@ READY: dict[str, dict[str, tuple[Any, ...]]] = {
 _PHASE_TWO = ["calcium", "vesicle", "postsynaptic", "structural"]
 _RANGES = {key: bounds for space in READY.values() for key, bounds in space.items()}
 
-# %% ../../nbs/01_config/03d_spaces.ipynb #be66d508
+# %% ../../nbs/01_config/03d_spaces.ipynb #d97d9b54
 def _range(key: str, given: Any) -> tuple[float, float, bool]:
-    bounds = _RANGES.get(key) if given is None else parsed(given)
+    bounds: Any = _RANGES.get(key) if given is None else parsed(given)
     if isinstance(bounds, Mapping) and bounds.keys() <= {"low", "high", "log"}:
         bounds = [bounds.get("low"), bounds.get("high"), bounds.get("log", False)]
     try:

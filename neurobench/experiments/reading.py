@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['MOST_ROWS', 'read_results', 'analyse']
 
-# %% ../../nbs/08_experiments/02_reading.ipynb #7f483f0b
+# %% ../../nbs/08_experiments/02_reading.ipynb #55853bf6
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -20,12 +21,16 @@ from ..data.formats import csv_header
 from ..errors import NeurobenchError, reading, suggest
 from .statistics import paired_differences
 
-# %% ../../nbs/08_experiments/02_reading.ipynb #6aa7c920
+# %% ../../nbs/08_experiments/02_reading.ipynb #418242d4
 MOST_ROWS = 100_000
 
 
 def _tidy(cell: str) -> str:
     return re.sub(r"^'(?=[=+\-@])", "", " ".join(cell.split()))  # the quote that keeps a cell from being a formula
+
+
+def _folded(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).casefold()
 
 
 def _cells(path: Path, encoding: str) -> tuple[pd.DataFrame, str]:
@@ -49,13 +54,13 @@ def _cells(path: Path, encoding: str) -> tuple[pd.DataFrame, str]:
     table = pd.DataFrame([(row + [""] * len(names))[: len(names)] for row in rows.values()], list(rows), names)
     return table.loc[:, table.columns != ""], delimiter
 
-# %% ../../nbs/08_experiments/02_reading.ipynb #adf75101
+# %% ../../nbs/08_experiments/02_reading.ipynb #a54c522b
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "#num!", "null", "none", "-", "–", "—", "diverged", "failed", "crashed"}
 
 
 def _number(cell: str, decimal: str) -> float | None:
     """The number that `cell` spells with this decimal mark: NaN if it is missing, None if it is something else."""
-    text, group = cell.casefold().replace("−", "-").replace("∞", "inf"), "." if decimal == "," else ","
+    text, group = _folded(cell).replace("−", "-").replace("∞", "inf"), "." if decimal == "," else ","
     if text in _MISSING or re.fullmatch(r"[+-]?inf(inity)?", text):
         return math.nan
     whole = rf"\d*|[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+"
@@ -77,7 +82,10 @@ def _decimal_mark(cells: pd.DataFrame, delimiter: str, path: Path) -> str:
             raise NeurobenchError(f"{path}: {cause} Save it with commas between cells and points in numbers")
     return "."
 
-# %% ../../nbs/08_experiments/02_reading.ipynb #e0f6c5fc
+# %% ../../nbs/08_experiments/02_reading.ipynb #b3b02f57
+_SUMMARY = r"(?i)(grand |sub)?totals?|sum|mean|average|avg|median|std|stdev|sd|sem?|min|max|all|overall"
+
+
 def _runs(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
     for name in cells.columns[cells.columns.duplicated()]:
         raise NeurobenchError(f"{path}: two columns are named {name!r}")
@@ -91,7 +99,10 @@ def _runs(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
             raise NeurobenchError(f"{path}, line {line}: has no {name}; fill it in, or remove a row that is no run")
     if cells.empty:
         raise NeurobenchError(f"{path}: has no rows under its header")
-    arms = cells.arm.groupby(cells.arm.str.casefold()).transform("first")
+    lone = cells.arm.str.fullmatch(_SUMMARY) & ~cells.arm.duplicated(keep=False)
+    for line in cells.index[cells.seed.str.fullmatch(_SUMMARY) | lone]:
+        raise NeurobenchError(f"{path}, line {line}: is a summary and no run; remove it")
+    arms = cells.arm.groupby(cells.arm.map(_folded).str.removesuffix(".")).transform("first")
     runs = pd.DataFrame({"arm": arms, "seed": cells.seed.str.replace(r"^0*(\d+)([.,]0*)?$", r"\1", regex=True)})
     for line, run in runs[runs.duplicated()].iterrows():
         raise NeurobenchError(f"{path}, line {line}: arm {run.arm!r} has seed {run.seed} twice; keep one row for a run")

@@ -30,7 +30,7 @@ def stagnant(generations: Sequence[Row], options: Searching) -> bool:
     then = next((one["level"] for one in order if one["generation"] <= cut), None)
     return then is not None and then - order[0]["level"] <= options.tolerance * abs(then)
 
-# %% ../../nbs/08_experiments/24_stage.ipynb #8162cc3e
+# %% ../../nbs/08_experiments/24_stage.ipynb #4ce60500
 @dataclass
 class Stage:
     name: str
@@ -81,8 +81,8 @@ class Stage:
         """The settings that do best under new seeds: the centre, one of the three best, or what was fixed before."""
         if not (best := ranked(self.generations)[:3]):
             raise NeurobenchError(f"no candidate of {self.name} could be scored; narrow the ranges, or lower sigma")
-        own = [self.generations[-1]["mean"], *(one["values"] for one in best), *([{}] if self.fixed else [])]
-        finalists = [{**self.fixed, **values} for values in own]
+        own = [self.generations[-1]["mean"], *(one["values"] for one in best)]
+        finalists = [{**self.fixed, **values} for values in own] + ([dict(self.fixed)] if self.fixed else [])
         scored = self.objective(finalists, self._seeds(0, 2 * self.options.repeats), f"{self.name}, play-off")
         fitness = [math.inf if one["fitness"] is None else one["fitness"] for one in scored]
         return finalists[fitness.index(min(fitness))]

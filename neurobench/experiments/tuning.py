@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fitness', 'tune']
 
-# %% ../../nbs/08_experiments/26_tune.ipynb #19b3d34a
+# %% ../../nbs/08_experiments/26_tune.ipynb #b0820fa0
 import inspect
 import logging
 import math
@@ -30,7 +30,7 @@ from .objective import Objective, Values, shortened
 from .ranks import rank, serve
 from .records import Journal, read_optional
 from .search import FORMAT_VERSION, Row, Search, ranked
-from .search_figures import PLOTS, Log, search_board
+from .search_figures import Log, search_board
 from .stage import Budget, Stage, run_stage, share
 from .trials import trials_in
 from ..runs.files import digest, write_json

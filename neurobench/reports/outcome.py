@@ -44,7 +44,7 @@ def summary(study: Study) -> Section:
     table = table.reset_index().rename(columns=lambda name: name.replace("_", " "))
     return section("Verdict", text, table=table, findings=findings(study))
 
-# %% ../../nbs/10_reports/01_outcome.ipynb #9839f826
+# %% ../../nbs/10_reports/01_outcome.ipynb #43f9507c
 THE_TEST = (
     "The verdict is a two-sided paired t-test at 5%, Holm-corrected over the arms, so it is stricter than the "
     "intervals. Wilcoxon's test and the bootstrap decide nothing. Seeds needed are for 80% power at the effect seen."
@@ -54,13 +54,13 @@ THE_TEST = (
 def differences(study: Study) -> Section | None:
     text = "Arms with one seed see the same batches. Dots are seeds; the bar is the 95% interval of their mean."
     figure = plot_differences(study)
-    return figure and section("Paired differences", f"{text} {THE_TEST}", figure, study.table())
+    return section("Paired differences", f"{text} {THE_TEST}", figure, study.table()) if figure else None
 
 
 def loss_curves(study: Study) -> Section | None:
     chance = " The dotted line is chance." if "recall_chance" in study.results else ""
-    figure = plot_curves(study)
-    return figure and section("Loss curves", f"Held-out points are on a fixed sample of that part.{chance}", figure)
+    text, figure = f"Held-out points are on a fixed sample of the held-out part.{chance}", plot_curves(study)
+    return section("Loss curves", text, figure) if figure else None
 
 
 def sweep(study: Study) -> Section | None:
@@ -79,7 +79,7 @@ def scaling(study: Study) -> Section | None:
         "Bands and intervals are 95% t intervals over seeds."
     )
     figure = plot_scaling(study)
-    return figure and section("Scaling", text, figure, study.scaling())
+    return section("Scaling", text, figure, study.scaling()) if figure else None
 
 # %% ../../nbs/10_reports/01_outcome.ipynb #c90c3962
 def time_spent(timing: Mapping[str, float]) -> str:
