@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_FILE_BYTES', 'Entry', 'Example', 'Task', 'read_bundle']
 
-# %% ../../nbs/07_analysis/20_bundle.ipynb #b78d3bd8
+# %% ../../nbs/07_analysis/20_bundle.ipynb #e32476eb
 import posixpath
-import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -21,7 +20,7 @@ from pydantic import ConfigDict, field_validator
 
 from ..data.formats import csv_cells, json_lines, require_unicode
 from ..errors import NeurobenchError, reading, suggest
-from ..registry.settings import Settings, setting
+from ..registry.settings import Settings, from_text, setting
 
 # %% ../../nbs/07_analysis/20_bundle.ipynb #15a74197
 class Entry(Settings):
@@ -38,7 +37,7 @@ class Entry(Settings):
     def _only(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
-# %% ../../nbs/07_analysis/20_bundle.ipynb #f30fd6f3
+# %% ../../nbs/07_analysis/20_bundle.ipynb #eb755fbb
 class Example(NamedTuple):
     where: str
     options: list[tuple[str, str]]
@@ -70,9 +69,9 @@ def _example(record: Any, kind: str, where: str) -> Example:
         raise NeurobenchError(f"{where}: a continuation is empty")
     if kind == "language_modeling":
         return Example(where, [(contexts[0].strip(), continuations[0])], 0)
-    if type(gold := record.get("gold")) is not int or not 0 <= gold < len(options):
+    if isinstance(gold := from_text(str(record.get("gold"))), bool) or gold not in range(len(options)):
         raise NeurobenchError(f"{where}: `gold` must be a whole number from 0 to {len(options) - 1}")
-    return Example(where, options, gold)
+    return Example(where, options, int(gold))
 
 # %% ../../nbs/07_analysis/20_bundle.ipynb #8a056f97
 MAX_FILE_BYTES = 1 << 28
@@ -110,7 +109,7 @@ def _opened(root: _Root, name: str) -> Iterator[tuple[IO[str], str]]:
         with file.open(encoding="utf-8-sig") as text:
             yield text, str(file)
 
-# %% ../../nbs/07_analysis/20_bundle.ipynb #2389d7e5
+# %% ../../nbs/07_analysis/20_bundle.ipynb #0c5d70a6
 def _entries(root: _Root) -> list[Entry]:
     with _opened(root, "core.yaml") as (text, name):
         content = yaml.safe_load(text)
@@ -137,9 +136,10 @@ def _baselines(root: _Root, labels: list[str]) -> list[float]:
         if len(cells) != 1:
             raise NeurobenchError(f"{name}: has {len(cells)} baselines for the task {label!r}, and needs one")
         cell, where = cells.popitem()
-        if not (percent := re.fullmatch(r"(\d{1,2}(?:[.,]\d*)?)\s*%?", cell)):
+        percent = from_text(cell.removesuffix("%").replace(",", "."))
+        if type(percent) not in (int, float) or not 0 <= percent < 100:
             raise NeurobenchError(f"{where}: the baseline must be a percentage below 100, not {cell[:40]!r}")
-        baselines.append(float(percent[1].replace(",", ".")) / 100)
+        baselines.append(percent / 100)
     return baselines
 
 # %% ../../nbs/07_analysis/20_bundle.ipynb #de22ce46

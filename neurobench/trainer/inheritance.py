@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import NeurobenchError
 
-# %% ../../nbs/06_trainer/05a_inheritance.ipynb #c79718ff
+# %% ../../nbs/06_trainer/05a_inheritance.ipynb #5853dc98
 _BY_TOKEN = ("embedding.weight", "head.weight")
 
 
@@ -22,6 +22,9 @@ def inherit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Copy a parent's `weights` into `model`."""
     own = model.state_dict()
     for name, value in weights.items():
+        if name in own and name.endswith("_extra_state"):  # a module's own record, of any length
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+            continue
         place = own[name][: len(value)] if name in own and name in _BY_TOKEN else own.get(name)
         if place is None or place.shape != value.shape:
             here = "no place" if place is None else f"the shape {tuple(own[name].shape)}"
