@@ -112,7 +112,7 @@ def test_a_compiled_pass_gives_the_same_and_is_not_compiled_again_at_an_event(va
         torch.testing.assert_close(compiled(IDS, IDS, None, {})[:2], objective(IDS, IDS, None, {})[:2])
 
 
-@pytest.mark.parametrize("ramp", [0, 4])
+@pytest.mark.parametrize("ramp", [1, 4])
 @pytest.mark.parametrize(
     "variant", [{}, {"router": "snare"}, {"router": "ultrametric"}, {"expert": "hebbian"}], ids=str
 )
@@ -120,9 +120,9 @@ def test_with_dense_routing_a_split_and_a_merge_of_twins_change_nothing(variant,
     learner = learner_of(config(top_k=0, split_noise=0, genome_mutation=0, splitmerge_ramp=ramp, **variant))
     bank, model = learn(learner, 5), learner.model.eval()
     assert moves(model, SPLIT).cumsum(0).abs().max() < 1e-5 and bank.lineage.live == [0, 1, 2, 3, 4]
-    bank.lineage.step += 1
+
     assert moves(model, Event("merge", 0, 4, share=0.5)).cumsum(0).abs().max() < 1e-5
-    assert bank.lineage.live == [1, 2, 3, 4] and not bank.project.weight[0].any()
+    assert bank.lineage.live == [1, 2, 3, 4] and not bank.up.weight[0].any()
 
 
 @pytest.mark.parametrize("router", ["linear", "snare", "ultrametric"])
@@ -139,10 +139,10 @@ def test_under_top_2_no_step_of_an_event_is_over_a_fifth_of_a_plain_clones(route
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_moments_and_carried_state_follow_the_weights(optimizer):
     options = {"train.optimizer": optimizer, "train.carry_state": True, "model.attention": "none"}
-    learner = learner_of(config(options, expert="hebbian", splitmerge_ramp=0, split_noise=0))
+    learner = learner_of(config(options, expert="hebbian", splitmerge_ramp=1, split_noise=0))
     bank, fast = learn(learner, 3), learner.state["blocks.0.bank.fast"]
     end = StepEnd(3, END.loss, {}, {"fast": fast}, learner.optimizers)
-    before = copy.deepcopy(after := with_moments([bank.output.weight], learner.optimizers))
+    before = copy.deepcopy(after := with_moments([bank.down.weight], learner.optimizers))
     with torch.no_grad():
         bank.begin([Event("split", 3, 4), Event("merge", 1, 2, share=0.25)], end)
         bank.ease(end)
@@ -151,7 +151,7 @@ def test_moments_and_carried_state_follow_the_weights(optimizer):
         assert old[3].any() and torch.equal(new[4], old[3]) and not new[1].any()
         assert_near(new[2], 0.75 * old[2] + 0.25 * old[1], 1e-6)
     assert bank.metabolism.genome[3].any() and not torch.equal(*bank.metabolism.genome[3:5]), "it learns and mutates"
-    assert not learn(learner, 2).output.weight[[1, 5]].any(), "empty slots stay empty"
+    assert not learn(learner, 2).down.weight[[1, 5]].any(), "empty slots stay empty"
 
 
 @given(
@@ -210,6 +210,8 @@ def test_a_run_stopped_in_the_middle_of_an_event_resumes_to_the_same_bits(tiny, 
     resumed, whole = (nb.train(cfg, tmp_path / name, progress=False) for name in ("broken", "whole"))
     assert_same_bits(resumed, whole)
     assert {event.kind for event in whole.model().blocks[0].bank.lineage.events} == {"split", "merge"}
+    child = nb.train(cfg.override({"train.init_from": whole.path, "train.steps": 1}), tmp_path / "child")
+    assert child.model(0).blocks[0].bank.census() == whole.model().blocks[0].bank.census()
     names = "load energy health gini dead_fraction efficiency specialisation resilience neuroscore experts"
     assert whole.metrics[[f"{name}/layer_1" for name in names.split()]].notna().all(axis=None)
 
@@ -247,8 +249,8 @@ def test_the_signals_can_be_read_and_edited():
 def test_synapse_settings_act_for_hebbian_experts_alone():
     cfg = config({"synapse.consolidate_every": 2, "synapse.eta_slow": 5, "train.lr": 1e-9}, expert="hebbian")
     assert nb.Config.stored(json.loads(json.dumps(cfg.nested()))).override({}) == cfg
-    before = learn(learner := learner_of(cfg), 1).output.weight.clone()
-    changes = (learn(learner, 1).output.weight - before).flatten(1).norm(dim=1)
+    before = learn(learner := learner_of(cfg), 1).down.weight.clone()
+    changes = (learn(learner, 1).down.weight - before).flatten(1).norm(dim=1)
     assert changes[:4].min() > 1e-4 and not changes[4:].any()
     for others, moe, cause in [
         ({"synapse.camkii_gain": 2}, {}, "moe.expert is relu2"),

@@ -14,7 +14,7 @@ from pydantic import model_validator
 from .settings import Settings, setting
 from .synapses import HebbianSettings
 
-# %% ../../nbs/00_core/02b_expert_settings.ipynb #fc65dc64
+# %% ../../nbs/00_core/02b_expert_settings.ipynb #f994d269
 _COUNT: dict[str, Any] = {"ge": 1, "le": 1024}
 _SNARE = {"moe.router": ["snare"]}
 
@@ -29,7 +29,10 @@ class RoutingSettings(Settings):
         "relu2", "What an expert is; `hebbian` gives each its own fast weights", off="relu2", on="hebbian"
     )
     router: Literal["linear", "snare", "ultrametric"] = setting(
-        "linear", "Experts are scored by a dot product, by matching codes, or in a tree", off="linear", on="snare"
+        "linear",
+        "Experts are scored by a dot product, by matching codes, or in a tree",
+        off="linear",
+        on="snare",
     )
     code_dim: int = setting(16, "Numbers in a cargo code", ge=1, le=4096, requires=_SNARE)
     mismatch_penalty: float = setting(2.0, "Cost of a mismatch, against a match's gain", ge=0, le=100, requires=_SNARE)
@@ -38,7 +41,7 @@ class RoutingSettings(Settings):
     lateral_gain: float = setting(0.0, "How much an expert's neighbours lower its logit", ge=0, le=10, off=0, on=0.5)
     lateral_radius: int = setting(1, "Neighbouring slots on each side", requires="moe.lateral_gain", **_COUNT)
 
-# %% ../../nbs/00_core/02b_expert_settings.ipynb #301d456b
+# %% ../../nbs/00_core/02b_expert_settings.ipynb #67953ff7
 _LIFE: dict[str, Any] = {"requires": "moe.splitmerge_every", "delayed": True}
 _RAMPED: dict[str, Any] = _LIFE | {"requires": "moe.sm_function_preserving"}
 
@@ -62,14 +65,14 @@ class LifeSettings(RoutingSettings):
     sm_function_preserving: bool = setting(
         True, "Twins share their routing, and events are eased in", off=False, **_LIFE
     )
-    splitmerge_ramp: int = setting(25, "Steps over which an event is eased in", ge=0, **_RAMPED)
+    splitmerge_ramp: int = setting(25, "Steps over which an event is eased in", ge=1, **_RAMPED)
     use_neuroscore: bool = setting(False, "Half of an expert's health is its NeuroScore", off=False, **_LIFE)
     xi_dim: int = setting(4, "Numbers in an expert's genome", ge=0, le=256, off=0, **_LIFE)
     genome_mutation: float = setting(
         0.3, "Standard deviation of a genome's change at a split", ge=0, le=10, requires="moe.xi_dim", delayed=True
     )
 
-# %% ../../nbs/00_core/02b_expert_settings.ipynb #70c274fd
+# %% ../../nbs/00_core/02b_expert_settings.ipynb #db875393
 class MoeSettings(LifeSettings):
     """Settings of the `moe` bank."""
 
@@ -95,4 +98,5 @@ class MoeSettings(LifeSettings):
 
     @property
     def ramp(self) -> int:
-        return self.splitmerge_ramp if self.splitmerge_every and self.sm_function_preserving else 0
+        """The steps that an event takes."""
+        return self.splitmerge_ramp if self.splitmerge_every and self.sm_function_preserving else 1

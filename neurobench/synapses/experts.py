@@ -29,7 +29,7 @@ from .routers import ROUTERS, Routing, crowding, imbalance, route
 def blended(before: Routing, after: Routing, blend: Tensor) -> Routing:
     return Routing(before.gates.lerp(after.gates, blend), before.chosen | after.chosen, after.probabilities)
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #eb444930
+# %% ../../nbs/03_synapses/13_experts.ipynb #491beea3
 class Slots(Bank):
     Settings = MoeSettings
     settings: MoeSettings
@@ -41,13 +41,13 @@ class Slots(Bank):
         super().__init__(shape, settings)
         slots, first, used = settings.slots, settings.num_experts, settings.top_k or settings.num_experts
         width, parts = -(-shape.d_hidden // used), 2 if settings.expert == "swiglu" else 1
-        self.project = Stack(slots, first, used, shape.d_model, parts * width, shape.init_std)
-        self.output = Stack(slots, first, used, width, shape.d_model, shape.init_std)
+        self.up = Stack(slots, first, used, shape.d_model, parts * width, shape.init_std)
+        self.down = Stack(slots, first, used, width, shape.d_model, shape.init_std)
         self.router = ROUTERS[settings.router](shape, settings)
         self.metabolism, self.lineage = Metabolism(shape.d_model, settings), Lineage(first)
         plastic, constants = settings.expert == "hebbian", settings.borrowed(HebbianSettings)
         self.stores = ExpertStores(shape, constants, width, shape.d_model) if plastic else None
-        self.project.live = self.output.live = self.lineage.live
+        self.up.live = self.down.live = self.lineage.live
         self.register_buffer("alive", (torch.arange(slots) < first).repeat(2, 1))
         self.register_buffer("bias", torch.zeros(2, slots))
         self.register_buffer("blend", torch.ones(()))
@@ -68,7 +68,7 @@ class Slots(Bank):
         pairs = F.pad(values[:, None], (0, 1), value=1)
         return {f"mean/{name}": pair for name, pair in zip([*vitals, *whole], pairs, strict=True)}
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #00da6590
+# %% ../../nbs/03_synapses/13_experts.ipynb #b06a5bff
 class Experts(Slots):
     def _sized_for(self, x: Tensor) -> tuple[Sequence[int], bool]:
         """The slots that may be in use, and whether an event may be under way."""
@@ -82,7 +82,7 @@ class Experts(Slots):
         return blended(route(scores, bias[0], self.alive[0], self.settings), after, self.blend) if easing else after
 
     def _neurons(self, rows: Tensor, plan: Plan, like: Tensor) -> Tensor:
-        hidden = self.project(rows, plan.offsets)
+        hidden = self.up(rows, plan.offsets)
         if self.settings.expert == "swiglu":
             gate, value = hidden.chunk(2, 1)
             hidden = F.silu(gate) * value
@@ -105,7 +105,7 @@ class Experts(Slots):
         narrow = tokens.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tokens
         plan = sort_tokens(narrow, chosen, most, len(slots))
         hidden = self._neurons(spread(narrow, torch.ones_like(gates), plan), plan, x)
-        rows = self.output(hidden, plan.offsets)
+        rows = self.down(hidden, plan.offsets)
         output = collect(rows, gates, plan).view(x.shape)
         losses, statistics = self._account(tokens, gates, probabilities, rows, plan)
         if self.stores is None:

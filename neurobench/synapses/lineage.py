@@ -55,17 +55,23 @@ def decide(
         busy, spare = busy | {slot, events[-1].other}, spare - 1
     return events
 
-# %% ../../nbs/03_synapses/12_lineage.ipynb #92ee56db
+# %% ../../nbs/03_synapses/12_lineage.ipynb #29d5b79e
 class Lineage(nn.Module):
     def __init__(self, founders: int) -> None:
         super().__init__()
         self.founders, self.live = founders, list(range(founders))  # `live` includes those still fading out
         self.events: list[Event] = []
         self.step = self.left = 0  # steps done, and steps until the latest round is complete
+        self.first = 0  # the index of that round's first event
 
     @property
     def under_way(self) -> list[Event]:
-        return [event for event in self.events if event.step == self.events[-1].step] if self.left else []
+        return self.events[self.first :] if self.left else []
+
+    def open_round(self, events: Sequence[Event], steps: int) -> None:
+        self.first, self.left = len(self.events), steps
+        self.events += [event._replace(step=self.step) for event in events]
+        self.recount()
 
     def resting(self, cooldown: int) -> set[int]:
         return {slot for event in self.events if self.step - event.step < cooldown for slot in event[1:3]}
@@ -78,15 +84,12 @@ class Lineage(nn.Module):
         self.live[:] = sorted(live | {event.slot for event in self.under_way})
 
     def get_extra_state(self) -> Tensor:
-        rows = [
-            [self.founders, self.step, self.left, 0, 0, 0],
-            *([KINDS.index(kind), *rest] for kind, *rest in self.events),
-        ]
-        return torch.tensor(rows, dtype=torch.float64)
+        header = [self.founders, self.step, self.left, self.first, 0, 0]
+        return torch.tensor([header, *([KINDS.index(kind), *rest] for kind, *rest in self.events)], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
         header, *rows = state.tolist()
-        self.founders, self.step, self.left = map(int, header[:3])
+        self.founders, self.step, self.left, self.first = map(int, header[:4])
         self.events = [
             Event(KINDS[int(kind)], int(slot), int(other), health, share, int(step))
             for kind, slot, other, health, share, step in rows

@@ -27,7 +27,7 @@ def with_moments(parameters: Sequence[Tensor], optimizers: Sequence[torch.optim.
     kept = [(each, optimizer.state.get(each, {})) for each in parameters for optimizer in optimizers]
     return [*parameters, *(value for each, state in kept for value in state.values() if value.shape == each.shape)]
 
-# %% ../../nbs/03_synapses/14_lifecycle.ipynb #afaa3262
+# %% ../../nbs/03_synapses/14_lifecycle.ipynb #82bfb00d
 class Surgery(Experts):
     def __init__(self, shape: ModelConfig, settings: MoeSettings) -> None:
         super().__init__(shape, settings)
@@ -41,7 +41,7 @@ class Surgery(Experts):
         return self.settings.split_noise * like.square().mean().sqrt() * self._noise(event, part, like)
 
     def _learned(self, end: StepEnd) -> list[Tensor]:
-        parameters = [self.project.weight, self.output.weight, self.router.embedding, self.metabolism.genome]
+        parameters = [self.up.weight, self.down.weight, self.router.embedding, self.metabolism.genome]
         return with_moments(parameters, end.optimizers)
 
     def _split(self, event: Event, end: StepEnd) -> None:
@@ -63,21 +63,21 @@ class Surgery(Experts):
 
     def begin(self, events: Sequence[Event], end: StepEnd) -> None:
         """Log a round of `events` and set up the routing that they lead to. The output has not moved yet."""
-        lineage = self.lineage
-        for event in events:
-            lineage.events.append(event := event._replace(step=lineage.step))
-            self._split(event, end) if event.kind == "split" else self._retire(event)
-        lineage.left = max(self.settings.ramp, 1)
-        lineage.recount()
+        self.lineage.open_round(events, self.settings.ramp)
         self.blend.zero_()
+        for event in self.lineage.under_way:
+            if event.kind == "split":
+                self._split(event, end)
+            else:
+                self._retire(event)
 
-# %% ../../nbs/03_synapses/14_lifecycle.ipynb #dca3f055
+# %% ../../nbs/03_synapses/14_lifecycle.ipynb #34c01d46
 class Mixture(Surgery):
     """The `moe` bank."""
 
     def ease(self, end: StepEnd) -> None:
         """One step of the round under way."""
-        lineage, weight, steps = self.lineage, self.project.weight, max(self.settings.ramp, 1)
+        lineage, weight, steps = self.lineage, self.up.weight, self.settings.ramp
         for event in (events := lineage.under_way):
             if event.kind == "split":
                 noise = self._split_noise(event, "weights", weight[event.slot]) / steps
@@ -98,7 +98,7 @@ class Mixture(Surgery):
     def _due(self) -> list[Event]:
         """This round's events: the one place where the host waits for the device."""
         health = self.metabolism.vitals(self.alive[1])["health"].tolist()
-        unit = F.normalize(torch.cat([self.project.weight.flatten(1), self.output.weight.flatten(1)], 1), dim=1)
+        unit = F.normalize(torch.cat([self.up.weight.flatten(1), self.down.weight.flatten(1)], 1), dim=1)
         resting = self.lineage.resting(self.settings.splitmerge_cooldown)
         live = {slot: health[slot] for slot in self.lineage.live}
         return decide(live, resting, (unit @ unit.T).tolist(), self.settings)
@@ -107,7 +107,7 @@ class Mixture(Surgery):
         settings, lineage = self.settings, self.lineage
         self.metabolism.update(end.statistics, self.alive.any(0))
         if self.stores:
-            self.stores.consolidate(self.output, end)
+            self.stores.consolidate(self.down, end)
         lineage.step += 1
         due = settings.splitmerge_every and lineage.step % settings.splitmerge_every == 0
         if due and lineage.step >= settings.splitmerge_warmup and not lineage.left and (events := self._due()):
