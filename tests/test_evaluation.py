@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import contents
+from helpers import contents, words
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
@@ -195,7 +195,8 @@ def test_the_command_prints_json_and_writes_a_report_in_which_names_stay_text(fi
 
 def test_the_job_writes_every_part_and_overwrites_only_its_own_results(finished, tmp_path):
     parameters = {"run": str(finished.path), "out": str(tmp_path), **SHORT}
-    page = (run_job("evaluate", parameters) / "report.html").read_text(encoding="utf-8")
+    CliRunner().invoke(app, ["run", "evaluate", *words(parameters)], catch_exceptions=False)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<img") == 4 and "Speed and memory" in page
     assert pd.read_csv(tmp_path / "needle.csv").length.max() == 48
     assert json.loads((tmp_path / "evaluation.json").read_text())["scores"]["loss"] == finished.scores["loss"]

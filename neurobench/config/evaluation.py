@@ -27,7 +27,7 @@ _SERVES = {
 }
 _READING = {"encoding", "text_column", "subset", "revision", "max_tokens"}
 
-# %% ../../nbs/01_config/09_evaluation.ipynb #9c1966ab
+# %% ../../nbs/01_config/09_evaluation.ipynb #05e04b15
 class EvaluationSettings(Settings):
     section: ClassVar[str] = "evaluation"
     step: int | None = setting(None, "The checkpoint; default: the latest", ge=0)
@@ -79,9 +79,9 @@ class EvaluationSettings(Settings):
     def of(cls, values: Mapping[str, Any]) -> Self:
         """The settings with these values. As in a config, those of the source may be called `data.source` and so on."""
         named: dict[str, Any] = {}
-        for key, value in values.items():
+        for key, value in (item for item in values.items() if item[1] not in (None, "")):
             if (name := key.removeprefix("data.")) not in cls.model_fields:
                 raise NeurobenchError(f"{key}: an evaluation has no such setting; {suggest(name, cls.model_fields)}")
-            if value not in (None, "") and named.setdefault(name, value) != value:
+            if named.setdefault(name, value) != value:
                 raise NeurobenchError(f"{name} is given twice")
         return cls.checked(**named)

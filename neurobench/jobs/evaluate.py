@@ -16,9 +16,8 @@ from ..registry.settings import setting
 from ..runs.files import read_json
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/11_interface/01e_evaluate_job.ipynb #ba005e13
+# %% ../../nbs/11_interface/01e_evaluate_job.ipynb #4ecbc176
 class EvaluateJob(EvaluationSettings, Job):
-    section: ClassVar[str] = Job.section
     name: ClassVar[str] = "evaluate"
     run: str = setting("", "The run's folder")
 

@@ -125,7 +125,7 @@ def speed(evaluation: Evaluation) -> Section:
     text = f"Measured on {evaluation.model.device}. Decoding and state are for one sequence; memory counts tensors."
     return section("Speed and memory", text, table=evaluation.speed)
 
-# %% ../../nbs/10_reports/05_evaluation.ipynb #b08f5230
+# %% ../../nbs/10_reports/05_evaluation.ipynb #7dda7220
 _SECTIONS = {make.__name__: make for make in (positions, needle, recall, experts, speed)}
 
 
@@ -138,8 +138,9 @@ def save(evaluation: Evaluation, folder: Path, request: dict[str, Any] | None = 
     report, parts = Report(f"Evaluation of {evaluation.run.path.name}"), evaluation.settings.include
     for made in (overview(evaluation), calibration(evaluation), *(part(evaluation, name) for name in parts)):
         report.add(made)
+    scores = evaluation.scores()
     with locked(folder):
-        write_json(folder / "evaluation.json", {"request": request, "scores": evaluation.scores()})
+        write_json(folder / "evaluation.json", {"request": request, "step": evaluation.step, "scores": scores})
         for name in ("calibration", *parts):
             write_text(folder / f"{name}.csv", getattr(evaluation, name).to_csv(index=False))
     return report.save(folder / "report.html")
