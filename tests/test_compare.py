@@ -115,7 +115,6 @@ def test_in_the_ablation_each_arm_is_one_switch_from_its_control(tiny, leaky):
         assert (f"bio - {name}" in arms) == row.acts_in(arms["bio"].config)
         assert f"bio - {name}" not in arms or not row.acts_in(arms[f"bio - {name}"].config)
     assert arms["plain + model.keep"].control == "plain + leaky" and arms["plain + bare"].control == "plain"
-    assert len({json.dumps(arm.config.flat()) for arm in arms.values()}) == len(arms)
 
 
 def test_a_saved_ablation_gives_the_same_verdicts_to_stats(tiny, tmp_path, leaky):
@@ -151,6 +150,18 @@ def test_matching_by_flops_and_by_time(tiny, tmp_path):
     assert compare(tiny, arms, 1, tmp_path, match="time").results.equals(timed.results)
 
 
+def test_evaluations_are_tested_where_both_arms_have_them(tiny, tmp_path):
+    arms = {"experts": {"model.bank": "moe"}, "twin": {"model.bank": "moe"}, "dense": {}}
+    study = compare(tiny, arms, 1, tmp_path, evaluate={"include": "experts", "tokens": 256})
+    assert study.runs["twin", 42].path == study.runs["experts", 42].path and study.timing["runs"] == 4
+    assert (
+        study.results.expert_gini[0]
+        == nb.evaluate(study.runs["twin", 42], include="experts", tokens=256)["expert_gini"]
+    )
+    tested = study.other_differences.groupby("metric").arm.agg(list)
+    assert tested["expert_gini"] == ["twin"] and tested["accuracy"] == ["twin", "dense"]
+
+
 def test_a_size_sweep_matches_and_tests_at_each_size(tiny, tmp_path):
     study = compare(
         tiny, ["relu2", "gated"], 2, tmp_path, sizes={"S": {"model.d_model": 8}, "L": {"model.d_model": 32}}
@@ -171,7 +182,7 @@ def test_a_size_sweep_matches_and_tests_at_each_size(tiny, tmp_path):
     [
         ({}, {}, "arms must be"),
         ("{gated: {}}", {}, "not JSON"),
-        ("ablation,barier", {}, "did you mean 'synapse.barrier'"),
+        ("ablation,barier", {}, "did you mean 'barrier'"),
         (["gated"], {"seeds": 0}, "seeds must be"),
         (["gated"], {"baseline": "x"}, "no arm named"),
         (["gated"], {"match": "size"}, "match must be"),

@@ -15,7 +15,7 @@ from .presets import BIO
 from ..errors import NeurobenchError, suggest
 from ..registry.names import banks
 
-# %% ../../nbs/01_config/03b_ablation.ipynb #758951de
+# %% ../../nbs/01_config/03b_ablation.ipynb #e8bc66d2
 def _table() -> dict[str, Mechanism]:
     own = [name for name in banks if name not in banks.built_in]
     return mechanisms() | {name: Mechanism("model.bank", name, PLAIN["model.bank"], {}, "") for name in own}
@@ -25,7 +25,8 @@ def _chosen(only: Sequence[str], table: Mapping[str, Mechanism]) -> list[str]:
     chosen = []
     for name in only:
         if not (found := [key for key in table if name in (key, key.partition(".")[2])]):
-            raise NeurobenchError(f"no mechanism named {name!r}; {suggest(name, table)}")
+            known = {key.rpartition(".")[2] for key in table}
+            raise NeurobenchError(f"no mechanism named {name!r}; {suggest(name, known)}")
         chosen += found
     return [key for key in table if key in chosen or not only]
 
@@ -46,7 +47,7 @@ def _acting(overrides: Mapping[str, Any], arm: Config) -> dict[str, Any]:
     acting = arm.flat()
     return {key: value for key, value in overrides.items() if key in acting}
 
-# %% ../../nbs/01_config/03b_ablation.ipynb #758d6767
+# %% ../../nbs/01_config/03b_ablation.ipynb #02cfee23
 class Matrix(dict[str, dict[str, Any]]):
     """Overrides by arm name, and the name of each arm's control."""
 
@@ -63,13 +64,17 @@ def ablation(cfg: Config, only: Sequence[str] = ()) -> Matrix:
         if (row := table[name]).acts_in(bio):
             arms[f"bio - {name}"], arms.controls[f"bio - {name}"] = BIO | {row.switch: row.off}, "bio"
     added = {f"plain + {name}": _alone(cfg, row, table) for name, row in table.items()}
-    known = {"plain": arms["plain"]} | added
-    flats = {name: cfg.override(overrides).flat() for name, overrides in known.items()}
-    for name in chosen:
-        row, arm = table[name], f"plain + {name}"
-        control = cfg.override(added[arm]).override({row.switch: row.off})
-        flat = control.flat()
-        label = next((other for other in flats if flats[other] == flat), f"{arm} off")
-        arms[label] = known.get(label) or _acting(added[arm] | {row.switch: row.off}, control)
+    configs = {name: cfg.override(overrides) for name, overrides in ({"plain": arms["plain"]} | added).items()}
+
+    def add(arm: str) -> None:
+        row = table[arm.removeprefix("plain + ")]
+        control = configs[arm].override(off := {row.switch: row.off})
+        label = next((other for other in configs if configs[other] == control), f"{arm} off")
+        if label in added:
+            add(label)
+        arms.setdefault(label, _acting(added[arm] | off, control))
         arms[arm], arms.controls[arm] = added[arm], label
+
+    for name in chosen:
+        add(f"plain + {name}")
     return arms

@@ -5,31 +5,33 @@
 # %% auto #0
 __all__ = ['compare']
 
-# %% ../../nbs/08_experiments/12_compare.ipynb #a2eaff7f
+# %% ../../nbs/08_experiments/12_compare.ipynb #04e652a6
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..config.arms import Arm, Arms, design, match_list, rate_list, seed_list
+from ..config.arms import Arm, Arms, design, evaluation_settings, match_list, rate_list, seed_list
 from ..config.core import Config
 from ..config.machine import machine
 from ..config.spreading import Spreading
 from ..data.cache import prepare
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError
+from ..evaluation import scores
 from .fairness import match_flops, match_parameters, match_time, sweep_rates, with_real_vocabulary
 from .ranks import rank, serve
 from .records import read_versioned
 from .study import FORMAT_VERSION, Study, measures
 from .trials import Trials, trials_in
-from ..runs.files import safe_name, write_json
+from .worker import Outcome, Task
+from ..runs.files import digest, safe_name, write_json
 from ..runs.folder import RunFolder
 from ..runs.writer import locked
 from ..trainer.loop import run_name
 
-# %% ../../nbs/08_experiments/12_compare.ipynb #3afdfd20
+# %% ../../nbs/08_experiments/12_compare.ipynb #468b0fcc
 def _is_done(path: Path) -> bool:
     return (path / "status.json").exists() and RunFolder(path).status in ("finished", "diverged")
 
@@ -38,11 +40,12 @@ def _train_all(
     arms: Mapping[str, Arm], seeds: Sequence[int], corpus: Corpus, trials: Trials, processes: int
 ) -> dict[str, list[dict[str, Any]]]:
     """Train what is not done, and say where the runs are and what gave none."""
-    tasks = {}
+    tasks, keys = {}, dict[str, str]()
     for seed in seeds:
         for name, arm in arms.items():
             cfg = arm.config.override({"train.seed": seed})
-            key = f"{safe_name(name)}-{run_name(cfg, corpus)}"
+            identity = run_name(cfg, corpus)
+            key = keys.setdefault(identity, f"{safe_name(name)}-{identity}")
             tasks[name, seed] = trials.task(key, cfg, corpus, tuning=False, processes=processes)
     trials.run([task for task in tasks.values() if not _is_done(trials.folder / task.key)], "training", again=True)
     runs, failures = [], []
@@ -56,12 +59,32 @@ def _train_all(
         raise NeurobenchError(f"every run failed; the first with {failures[0]['error']}")
     return {"runs": runs, "failures": failures}
 
+# %% ../../nbs/08_experiments/12_compare.ipynb #38030d42
+def _evaluated(cfg: Config, path: str, settings: Mapping[str, Any]) -> Outcome:
+    return {"status": "finished", "scores": scores.evaluate(path, **settings)}
+
+
+def _evaluate_all(runs: Sequence[dict[str, Any]], settings: Mapping[str, Any], trials: Trials) -> None:
+    """Add `scores` to each of `runs` that finished."""
+    finished = [(row, run) for row in runs if (run := RunFolder(trials.folder / row["folder"])).status == "finished"]
+    tasks = [
+        Task(
+            f"{run.path.name}-{digest(settings)[:8]}",
+            _evaluated,
+            run.config,
+            {"path": str(run.path), "settings": settings},
+        )
+        for _, run in finished
+    ]
+    for (row, _), outcome in zip(finished, trials.run(tasks, "evaluating"), strict=True):
+        row["scores"] = outcome.get("scores", {})
+
 
 def _described(arm: Arm, corpus: Corpus) -> dict[str, Any]:
     sized = {"model": arm.model, "size": arm.size} if arm.size else {}
     return {"control": arm.control, **sized, **measures(with_real_vocabulary(arm.config, corpus))}
 
-# %% ../../nbs/08_experiments/12_compare.ipynb #31f8db7a
+# %% ../../nbs/08_experiments/12_compare.ipynb #b65a6c84
 def compare(
     cfg: Config,
     arms: Arms,  # overrides by arm name, bank names, or "ablation"
@@ -72,6 +95,9 @@ def compare(
     match: str | Sequence[str] | bool = "parameters",  # or "flops" or "time", alone or with it; or False
     lrs: int | Sequence[float] | None = None,  # learning rates to sweep for each arm, or how many
     sizes: Sequence[int] | Mapping[str, Mapping[str, Any]] | None = None,  # widths, or overrides by name
+    evaluate: str
+    | Mapping[str, Any]
+    | None = None,  # more to score, such as "needle,experts"; or nb.evaluate's options
     workers: int | None = None,  # runs at a time; default: one for each GPU or core; 0: in this process
     threads: int = 1,  # of each worker
     processes: int = 1,  # that share each run's batches; the runs then take turns
@@ -79,7 +105,7 @@ def compare(
 ) -> Study:
     """Train every arm with every seed."""
     planned, seeds, match = design(cfg, arms, baseline, sizes), seed_list(cfg, seeds), match_list(match)
-    rate_list(cfg, lrs)
+    _, settings = rate_list(cfg, lrs), evaluation_settings(evaluate)
     shared = {"workers": 0, "threads": torch.get_num_threads()} if processes != 1 else {}
     spreading = Spreading.checked(**{"workers": workers, "threads": threads} | shared)
     folder = machine().runs / "compare" if out is None else Path(out).expanduser()
@@ -94,9 +120,16 @@ def compare(
         planned = match_flops(planned, corpus) if "flops" in match else planned
         planned = match_time(planned, corpus, trials) if "time" in match else planned
         planned, sweep = sweep_rates(planned, lrs, corpus, trials)
-        record = {"format_version": FORMAT_VERSION, "baseline": next(iter(planned)), "match": match, "sweep": sweep}
+        record: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "baseline": next(iter(planned)),
+            "match": match,
+            "sweep": sweep,
+        }
         record["design"] = {name: _described(arm, corpus) for name, arm in planned.items()}
         record |= _train_all(planned, seeds, corpus, trials, processes)
+        if settings:
+            _evaluate_all(record["runs"], settings, trials)
         with locked(folder):
             write_json(path, record)
             trials.write_timing()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'step_tokens', 'measures', 'Study']
 
-# %% ../../nbs/08_experiments/10_study.ipynb #a7ea28e0
+# %% ../../nbs/08_experiments/10_study.ipynb #7f076a5a
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +18,7 @@ from ..config.core import Config
 from ..errors import NeurobenchError, suggest
 from .power_laws import scaling_table
 from .records import read_optional, read_versioned
-from .statistics import describe, paired_differences
+from .statistics import describe, direction, paired_differences
 from .tables import csv_text, latex, markdown, paper_table
 from .trials import speed
 from ..model.sizing import count_parameters, step_flops
@@ -40,7 +40,7 @@ def measures(cfg: Config) -> dict[str, float]:
     training = {"steps": cfg.train.steps, "lr": cfg.train.lr, "flops": step_flops(cfg) * cfg.train.steps}
     return {"d_hidden": cfg.model.d_hidden, **sizes, **training}
 
-# %% ../../nbs/08_experiments/10_study.ipynb #a44358fc
+# %% ../../nbs/08_experiments/10_study.ipynb #0ab5592a
 @dataclass(frozen=True)
 class Study:
     runs: Mapping[tuple[str, int], Run]  # by arm and seed
@@ -48,6 +48,7 @@ class Study:
     design: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each arm's `control` and `measures`
     failures: Sequence[Mapping[str, Any]] = ()  # the `arm`, `seed`, `status` and `error` of what gave no run
     sweep: pd.DataFrame = field(default_factory=pd.DataFrame)  # each arm's tuning loss at each learning rate
+    evaluations: Mapping[tuple[str, int], Mapping[str, float]] = field(default_factory=dict)  # further scores
     match: Sequence[str] = ()
     timing: Mapping[str, float] = field(default_factory=dict)
 
@@ -56,7 +57,9 @@ class Study:
         """The latest study in `folder`."""
         folder = Path(folder).expanduser()
         record = read_versioned(folder / "study.json", FORMAT_VERSION)
-        runs = {(row["arm"], row["seed"]): Run(folder / row["folder"]) for row in record.pop("runs")}
+        rows = {(row["arm"], row["seed"]): row for row in record.pop("runs")}
+        runs = {key: Run(folder / row["folder"]) for key, row in rows.items()}
+        record["evaluations"] = {key: row["scores"] for key, row in rows.items() if "scores" in row}
         tables = {"sweep": pd.DataFrame(record["sweep"]), "timing": read_optional(folder / "timing.json")}
         return cls(runs, **record | tables)
 
@@ -77,7 +80,8 @@ class Study:
         for (arm, seed), run in self.runs.items():
             row = {"arm": arm, "seed": seed, "status": run.status, **(self.design.get(arm) or measures(run.config))}
             pace = {"tokens_per_second": (rate := speed(run)), "seconds": run.step * step_tokens(run.config) / rate}
-            rows.append(row | {"loss": float("nan"), **run.scores, **pace, "run": str(run.path)})
+            scores = {"loss": float("nan"), **self.evaluations.get((arm, seed), {}), **run.scores}
+            rows.append(row | scores | pace | {"run": str(run.path)})
         return pd.DataFrame(rows + [{**failure, **self.design[failure["arm"]]} for failure in self.failures])
 
     @property
@@ -93,6 +97,17 @@ class Study:
             if name and name not in known:
                 raise NeurobenchError(f"the study has no {name!r}; {suggest(name, known)}")
         return paired_differences(self.results, baseline or self.controls, metric)
+
+    @cached_property
+    def other_differences(self) -> pd.DataFrame:
+        """The same for every other score that has a direction, between arms that both have it."""
+        results, tables = self.results, []
+        for metric in results.select_dtypes("number").drop(columns=["loss", "perplexity", "seconds"], errors="ignore"):
+            having = set(results.dropna(subset=metric).arm)
+            controls = {arm: control for arm, control in self.controls.items() if {arm, control} <= having}
+            if direction(metric) and "chance" not in metric and controls:
+                tables.append(paired_differences(results, controls, metric))
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     def verdicts(self, metric: str = "loss", baseline: str | None = None) -> list[str]:
         return [describe(row) for row in self.differences(metric, baseline).itertuples()]
@@ -114,7 +129,11 @@ class Study:
     def save(self, folder: str | Path) -> None:
         """Write the tables into `folder`: tidy CSV and JSONL, `table.md` and `table.tex`."""
         folder, table = Path(folder).expanduser(), paper_table(self.results, differences := self.differences())
-        tidy = {"results": self.results, "curves": self.curves, "differences": differences}
+        tidy = {
+            "results": self.results,
+            "curves": self.curves,
+            "differences": pd.concat([differences, self.other_differences]),
+        }
         tidy |= {"sweep": self.sweep, "scaling": self.scaling()}
         texts = {f"{name}.csv": "" if rows.empty else csv_text(rows) for name, rows in tidy.items()}
         texts["results.jsonl"] = self.results.to_json(orient="records", lines=True, double_precision=15)

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['CompareJob']
 
-# %% ../../nbs/11_interface/01b_compare_job.ipynb #9cda817a
+# %% ../../nbs/11_interface/01b_compare_job.ipynb #4cf07062
 from typing import Any, ClassVar
 
-from ..config.arms import design, match_list, rate_list, seed_list
+from ..config.arms import design, evaluation_settings, match_list, rate_list, seed_list
 from ..config.core import Config
 from ..config.spreading import Spreading
 from ..errors import NeurobenchError
 from .train import TrainJob
 from ..registry.settings import setting
 
-# %% ../../nbs/11_interface/01b_compare_job.ipynb #4a970bb2
+# %% ../../nbs/11_interface/01b_compare_job.ipynb #d1b5aefd
 _TABLES = ["results", "curves", "differences", "sweep", "scaling"]
 _OUTPUTS = ["report.html", "results.jsonl", "table.md", "table.tex", "figures", *(f"{name}.csv" for name in _TABLES)]
 
@@ -28,11 +28,12 @@ class CompareJob(TrainJob, Spreading):
     match: Any = setting("parameters", "What is made equal: `parameters`, `flops`, `time`, or `false`")
     lrs: Any = setting(None, "Learning rates to sweep for each arm, or how many")
     sizes: Any = setting(None, "Widths at which to repeat every arm, or overrides by name")
+    evaluate: Any = setting(None, "More to score of each run, such as `needle,experts`; or an evaluation's settings")
 
     def config(self) -> Config:
         cfg = super().config()
         design(cfg, self.arms, self.baseline, self.sizes), seed_list(cfg, self.seeds)
-        match_list(self.match), rate_list(cfg, self.lrs)
+        match_list(self.match), rate_list(cfg, self.lrs), evaluation_settings(self.evaluate)
         taken = [name for name in ("config.json", *_OUTPUTS) if (self.folder / name).exists()]
         if taken and not (self.folder / "study.json").exists():
             raise NeurobenchError(f"{self.folder} has a {taken[0]} that is no comparison's; choose another folder")
