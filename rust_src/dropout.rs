@@ -1,9 +1,9 @@
 //! Dropout whose mask is a hash of (seed, row, channel), so that backward redraws it and nothing is stored.
 
-use crate::parallel::{Tiling, for_each};
+use crate::parallel::for_rows;
 use crate::vector::{Element, LANES, Vector, load, row, row_mut, splat, store};
 use fearless_simd::{Level, dispatch, prelude::*, u32x16};
-use ndarray::{ArrayView2, ArrayViewMut2, Axis};
+use ndarray::{ArrayView2, ArrayViewMut2};
 use std::ops::{BitXor, Mul, Shr};
 
 /// The finaliser of MurmurHash3, on one number or on a vector of them.
@@ -52,11 +52,9 @@ impl Dropout {
 
 /// Dropout on (rows, channels). It is linear, so the same call on a gradient is its backward pass.
 pub fn apply<T: Element>(input: ArrayView2<T>, dropout: Dropout, output: ArrayViewMut2<T>, threads: usize) {
-    const ROWS: usize = 64;
-    let threads = Tiling::new((input.nrows(), 1, input.ncols()), usize::MAX, threads).threads;
-    for_each(threads, output.into_axis_chunks_iter_mut(Axis(0), ROWS).enumerate(), |(block, mut output)| {
+    for_rows(threads, output, std::iter::repeat(()), |rows, mut output, ()| {
         dispatch!(Level::new(), simd => {
-            for (index, output) in (block * ROWS..).zip(output.rows_mut()) {
+            for (index, output) in rows.zip(output.rows_mut()) {
                 let (key, input, output) = (dropout.row_key(simd, index), row(input.row(index)), row_mut(output));
                 for i in 0..input.len().div_ceil(LANES) {
                     store(dropout.apply(load(simd, input, i), key, i * LANES), output, i);

@@ -3,16 +3,23 @@
 //! The recurrences walk through time and vectorise across channels. No sum crosses from one thread's work
 //! to another's, so results do not depend on the number of threads.
 
+pub mod activation;
 pub mod bank;
 pub mod dropout;
 pub mod latch;
+pub mod loss;
 mod math;
+pub mod norm;
 pub mod parallel;
+pub mod products;
 #[cfg(feature = "python")]
 mod python;
 #[cfg(feature = "python")]
 mod python_routing;
+#[cfg(feature = "python")]
+mod python_rows;
 pub mod release;
+pub mod rotary;
 pub mod routing;
 pub mod scan;
 pub mod softmax;

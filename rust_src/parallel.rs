@@ -4,7 +4,7 @@
 //! them for the cores. So tiles run on that same pool when the process has one, else on scoped threads.
 
 use crate::vector::LANES;
-use ndarray::{ArrayViewMut, Axis, RemoveAxis};
+use ndarray::{ArrayViewMut, ArrayViewMut2, Axis, RemoveAxis};
 use std::ffi::{c_uint, c_void};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -102,6 +102,23 @@ pub fn for_each<T>(threads: usize, tasks: impl Iterator<Item = T> + Send, work: 
     if let Ok(Some(panic)) = failure.into_inner() {
         resume_unwind(panic);
     }
+}
+
+/// Rows in a task of `for_rows`.
+pub const ROWS: usize = 32;
+
+/// Runs `work` on each block of rows of `output`, with their indices and the next of `extras`.
+pub fn for_rows<T: Send, E>(
+    threads: usize,
+    output: ArrayViewMut2<T>,
+    extras: impl Iterator<Item = E> + Send,
+    work: impl Fn(Range<usize>, ArrayViewMut2<T>, E) + Sync,
+) {
+    let threads = threads.min(output.len() / ELEMENTS_PER_THREAD).min(output.nrows().div_ceil(ROWS));
+    let tasks = output.into_axis_chunks_iter_mut(Axis(0), ROWS).zip(extras).enumerate();
+    for_each(threads, tasks, |(block, (rows, extra))| {
+        work(block * ROWS..block * ROWS + rows.nrows(), rows, extra)
+    });
 }
 
 #[cfg(test)]

@@ -37,6 +37,7 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::python_rows::register(module)?;
         crate::python_routing::register(module)
     }
 
@@ -252,9 +253,9 @@ mod _core {
 }
 
 /// A seed is a tensor, so that torch's generator and compiler see where it comes from.
-type In0<'py> = numpy::PyReadonlyArray0<'py, i64>;
+pub(crate) type In0<'py> = numpy::PyReadonlyArray0<'py, i64>;
 
-fn dropout_of(probability: f32, seed: &In0) -> Dropout {
+pub(crate) fn dropout_of(probability: f32, seed: &In0) -> Dropout {
     Dropout { probability, seed: seed.as_array()[()] as u64 }
 }
 

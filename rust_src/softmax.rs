@@ -3,7 +3,7 @@
 use crate::dropout::Dropout;
 use crate::math::exp_and_expm1;
 use crate::parallel::{Tiling, for_each};
-use crate::vector::{LANES, Vector, load, row_mut, splat, store};
+use crate::vector::{Element, LANES, Vector, load, row_mut, splat, store};
 use fearless_simd::{Level, dispatch, prelude::*};
 use ndarray::{ArrayView2, ArrayViewMut3};
 use std::ops::Range;
@@ -31,15 +31,15 @@ fn visible(row: &mut [f32], keys: Range<usize>) -> &mut [f32] {
     &mut row[keys]
 }
 
-/// Puts the softmax of `scores` in `weights`, whose lanes past the end are 0.
+/// Puts the softmax of `scores` in `weights`, whose lanes past the end are 0. Returns what `normalise` does.
 #[inline(always)]
-fn softmax<S: Simd>(simd: S, scores: &[f32], weights: &mut Vec<Vector<S>>) {
+pub fn softmax<S: Simd, T: Element>(simd: S, scores: &[T], weights: &mut Vec<Vector<S>>) -> f32 {
     let (lanes, lowest) = (Vector::from_fn(simd, |lane| lane as f32), splat(simd, f32::NEG_INFINITY));
     weights.clear();
     for i in 0..scores.len().div_ceil(LANES) {
         weights.push(lanes.simd_lt((scores.len() - i * LANES) as f32).select(load(simd, scores, i), lowest));
     }
-    normalise(simd, weights);
+    normalise(simd, weights)
 }
 
 /// Turns logits into their softmax, and returns the log of its denominator.

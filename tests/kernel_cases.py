@@ -149,6 +149,6 @@ class KernelCases:
 
         projected, parameters, initial = (x.to(self.device).requires_grad_() for x in bank_inputs((2, 19, 5), 4))
         reset, seed = torch.zeros(2, 19, dtype=torch.bool, device=self.device), torch.tensor(3, device=self.device)
-        torch.library.opcheck(bank_forward, (self.backend, projected, parameters, reset, 0.1, seed, initial))
+        torch.library.opcheck(bank_forward.custom, (self.backend, projected, parameters, reset, 0.1, seed, initial))
         decay, update = (projected[:, :, part].detach().sigmoid().requires_grad_() for part in (0, 1))
-        torch.library.opcheck(scan_forward, (decay, update, initial, self.backend))
+        torch.library.opcheck(scan_forward.custom, (decay, update, initial, self.backend))

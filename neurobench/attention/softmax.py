@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['SoftmaxAttention']
 
-# %% ../../nbs/03_blocks/07_softmax.ipynb #7db0ad80
+# %% ../../nbs/03_blocks/07_softmax.ipynb #962dfc5f
 from typing import Any
 
 from torch import Tensor
 
 from .base import extend_cache, reach
-from .rotary import rotate
 from ..config.sections import ModelConfig
 from ..kernels.attention import attend
 from ..kernels.noise import dropout
+from ..kernels.rotation import rotated_parts
 from ..members.base import Member, Span, State
 
-# %% ../../nbs/03_blocks/07_softmax.ipynb #46a2d16e
+# %% ../../nbs/03_blocks/07_softmax.ipynb #565e678b
 class SoftmaxAttention(Member):
     def __init__(self, shape: ModelConfig, settings: Any) -> None:
         super().__init__(shape, settings)
@@ -27,9 +27,9 @@ class SoftmaxAttention(Member):
 
     def project(self, x: Tensor, span: Span) -> tuple[Tensor, State]:
         """The queries, and the new `keys` and `values`, each (batch, heads, time, head_dim)."""
-        query, key, value = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, 2)
-        query, key = rotate(query, span.rotation), rotate(key, span.rotation)
-        return query.transpose(1, 2), {"keys": key.transpose(1, 2), "values": value.transpose(1, 2)}
+        parts = rotated_parts(self.qkv(x).unflatten(-1, (sum(self.heads), -1)), self.heads, span.rotation)
+        query, key, value = (part.transpose(1, 2) for part in parts)
+        return query, {"keys": key, "values": value}
 
     def combine(self, mixed: Tensor) -> Tensor:
         """From the heads' results back to the residual stream."""

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['visible', 'blockwise_attention', 'attend']
 
-# %% ../../nbs/02_kernels/07_attention.ipynb #066dbac7
+# %% ../../nbs/02_kernels/07_attention.ipynb #256ac329
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .attention_dropout import attend_with_dropout
-from .backends import backend_for
+from .backends import backend_for, eager_rust
 from .flex import FLEX_WINS, flex
 
 # %% ../../nbs/02_kernels/07_attention.ipynb #e84c548f
@@ -44,7 +44,7 @@ def blockwise_attention(
     blocks = zip(queries, keys, values, reach.split(size, 1), strict=True)
     return torch.cat([blockwise_attention(*block, window, probability) for block in blocks], 2)
 
-# %% ../../nbs/02_kernels/07_attention.ipynb #fb0209ab
+# %% ../../nbs/02_kernels/07_attention.ipynb #4901f19c
 def attend(
     query: Tensor,  # (batch, heads, queries, head_dim)
     key: Tensor,  # (batch, a divisor of heads, keys, head_dim)
@@ -54,8 +54,9 @@ def attend(
     probability: float = 0.0,  # of dropout on the weights
 ) -> Tensor:
     """Softmax attention; the result has the shape of `query`."""
-    groups, own_dropout = query.shape[1] // key.shape[1], probability > 0 and backend_for(query) == "rust"
-    if reach is None and not own_dropout:
+    groups = query.shape[1] // key.shape[1]
+    on_rust = backend_for(query) == "rust" if probability else query.shape[2] >= 32 and eager_rust(query)
+    if reach is None and not on_rust:
         return F.scaled_dot_product_attention(
             query, key, value, None, probability, is_causal=True, enable_gqa=groups > 1
         )
@@ -64,6 +65,6 @@ def attend(
         return flex(query, key, value, reach)
     if groups > 1:  # CUDA's fused kernels take a mask or grouped heads, not both
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    if own_dropout:
+    if on_rust:
         return attend_with_dropout(query, key, value, reach, probability)
     return blockwise_attention(query, key, value, reach, window, probability)

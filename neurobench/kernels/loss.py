@@ -5,48 +5,47 @@
 # %% auto #0
 __all__ = ['IGNORE', 'summed_loss']
 
-# %% ../../nbs/02_kernels/04_loss.ipynb #d10db991
+# %% ../../nbs/02_kernels/04_loss.ipynb #c57a97f5
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import backend_for
+from .backends import eager_rust, implementation
+from .products import linear, product, weight_gradient
 from .recurrence import state_dtype
 
-# %% ../../nbs/02_kernels/04_loss.ipynb #c9c9cc2c
+# %% ../../nbs/02_kernels/04_loss.ipynb #472c6cfa
 IGNORE = -100
-_BLOCK = 2**21  # logits at a time: with their softmax, they fit a shared cache
+_BLOCK = 2**23  # logits at a time
 
 
 class _BlockwiseLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        total, to_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
-        to_weight = torch.zeros_like(weight, dtype=torch.float32)
-        counted, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
+        losses, to_hidden, to_weight = hidden.new_empty(len(hidden), dtype=torch.float32), [], None
         rows = max(256, _BLOCK // len(weight))
         for block in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
-            log_probs = (hidden[block] @ weight.T).log_softmax(1, dtype=torch.float32)
-            total -= log_probs.gather(1, targets[block]).where(counted[block], 0).sum()
-            to_logits = log_probs.exp_().scatter_(1, targets[block], -1.0, reduce="add").to(hidden.dtype)
-            torch.mm(to_logits, weight, out=to_hidden[block]).mul_(counted[block])
-            to_weight += to_logits.T @ (hidden[block] * counted[block])
-        ctx.save_for_backward(to_hidden, to_weight)
-        return total
+            logits = product(hidden[block], weight)
+            implementation("rust").cross_entropy(targets[block], logits, losses[block])
+            to_hidden.append(product(logits, weight.T))
+            share = weight_gradient(logits, hidden[block])
+            to_weight = share.float() if to_weight is None else to_weight.add_(share)
+        ctx.save_for_backward(torch.cat(to_hidden), to_weight)
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         to_hidden, to_weight = ctx.saved_tensors
         return to_hidden * grad, to_weight * grad, None
 
-# %% ../../nbs/02_kernels/04_loss.ipynb #f5b711af
+# %% ../../nbs/02_kernels/04_loss.ipynb #8d17870f
 def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The cross-entropy of `hidden @ weight.T` against `targets`, summed over the counted tokens."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if backend_for(hidden) != "rust" or torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        logits = F.linear(hidden, weight)
+    if not (eager_rust(hidden) and torch.is_grad_enabled()):
+        logits = linear(hidden, weight)
         return F.cross_entropy(logits.to(state_dtype(logits)), targets, ignore_index=IGNORE, reduction="sum")
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
-    return _BlockwiseLoss.apply(hidden.to(dtype), weight.to(dtype), targets)
+    return _BlockwiseLoss.apply(hidden.to(dtype), weight.to(dtype), targets.long())

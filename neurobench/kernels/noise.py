@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['draw_seed', 'drop_out', 'dropout']
 
-# %% ../../nbs/02_kernels/02_dropout.ipynb #db6db47e
+# %% ../../nbs/02_kernels/02_dropout.ipynb #f665b0b6
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .backends import as_rows, backend_for, empty, implementation, operator
 
 # %% ../../nbs/02_kernels/02_dropout.ipynb #8124ad97
 def draw_seed(probability: float, like: Tensor) -> Tensor:
@@ -21,12 +21,11 @@ def draw_seed(probability: float, like: Tensor) -> Tensor:
         return like.new_zeros((), dtype=torch.int64)
     return torch.randint(2**62, (), device=like.device)
 
-# %% ../../nbs/02_kernels/02_dropout.ipynb #be4e2aef
+# %% ../../nbs/02_kernels/02_dropout.ipynb #d13d21b4
 @operator
 def drop_out(x: Tensor, probability: float, seed: Tensor) -> Tensor:
     output = empty(x.shape, x)
-    rows = rows_contiguous(x.reshape(-1, x.shape[-1]))
-    implementation("rust").drop_out(rows, probability, seed, output.view(rows.shape))
+    implementation("rust").drop_out(as_rows(x), probability, seed, as_rows(output))
     return output
 
 

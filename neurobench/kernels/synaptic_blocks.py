@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIGNALS', 'Answer', 'Problem', 'walk', 'reference_answer', 'fused_answer', 'walk_back']
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #aafb3336
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #f65210c4
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .lateral import inhibit, inhibit_backward
+from .products import batched_product
 from .release import Kinetics, release_step
 from .vesicles import ESTIMATORS, random_bits, random_share
 
@@ -44,7 +45,7 @@ class Problem(NamedTuple):
         options = (keys.start, self.estimator, self.count, self.temperature, self.probability)
         return self.queries[:, rows], self.kinetics, self.seed, options
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #08b11606
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #771a6e2b
 SIGNALS = ("calcium", "rrp", "release", "energy", "attention")
 Answer = Callable[[Problem, slice, slice, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor, Tensor]]
 
@@ -66,11 +67,11 @@ def walk(p: Problem, answer: Answer, size: int) -> tuple[Tensor, Tensor, Tensor,
         keys = slice(max(0, total - time + start - p.window + 1), total - time + rows.stop)
         dropped = max(0, keys.start - (stop - state.shape[2]))
         state, stop = torch.cat([state[..., dropped:], p.state[..., max(stop, keys.start) : keys.stop]], 2), keys.stop
-        scores = p.query[:, rows] @ p.key[:, keys].mT
+        scores = batched_product(p.query[:, rows], p.key[:, keys].mT)
         scores = inhibit(scores, p.seen(rows, keys), p.lateral_gain, p.radius) if p.radius else scores
         watched = min(rows.stop - start, max(0, rows.stop - time + p.watched))
         weights, normaliser, state, record = answer(p, rows, keys, scores, state, watched)
-        parts.append((weights @ p.value[:, keys], normaliser, _by_lag(record, lags)))
+        parts.append((batched_product(weights, p.value[:, keys]), normaliser, _by_lag(record, lags)))
     outputs, normalisers, records = zip(*parts, strict=True)
     return torch.cat(outputs, 1), torch.cat(normalisers, 1), state[..., -lags:].contiguous(), torch.cat(records, 2)
 
@@ -117,7 +118,7 @@ def fused_answer(
     kernels.release_forward(*p.for_kernel(rows, keys), scores, state, normaliser, record)
     return scores, normaliser, state, record
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #40b88cd8
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #b2ec3c21
 def walk_back(
     p: Problem, kernels: Any, learn: bool, output: Tensor, normaliser: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -129,7 +130,8 @@ def walk_back(
         keys = slice(start, min(total, start + kernels.RELEASE_BLOCK))
         rows = slice(max(0, start - total + time), min(time, keys.stop - total + time + p.window - 1))
         wide = slice(max(0, start - p.radius), min(total, keys.stop + p.radius))
-        raw, grads = p.query[:, rows] @ p.key[:, wide].mT, grad[:, rows] @ p.value[:, keys].mT
+        raw = batched_product(p.query[:, rows], p.key[:, wide].mT)
+        grads = batched_product(grad[:, rows], p.value[:, keys].mT)
         scores, inner = raw, slice(start - wide.start, keys.stop - wide.start)
         if p.radius:
             lateral = (raw, p.seen(rows, wide), p.lateral_gain, p.radius)
@@ -138,7 +140,7 @@ def walk_back(
         kernels.release_backward(*p.for_kernel(rows, keys), *given, scores, grads, to_kinetics)
         if p.radius:
             grads = inhibit_backward(*lateral, torch.zeros_like(raw).slice_scatter(grads, 2, inner.start, inner.stop))
-        to_query[:, rows].add_(grads @ p.key[:, wide])
-        to_key[:, wide].add_(grads.mT @ p.query[:, rows])
-        to_value[:, keys] = scores.mT @ grad[:, rows]
+        batched_product(grads, p.key[:, wide], to_query[:, rows], add=True)
+        batched_product(grads.mT, p.query[:, rows], to_key[:, wide], add=True)
+        batched_product(scores.mT, grad[:, rows], to_value[:, keys])
     return to_query, to_key, to_value, to_kinetics

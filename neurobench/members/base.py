@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['State', 'Span', 'Output', 'within', 'mean_of', 'StepEnd', 'linear', 'Member']
 
-# %% ../../nbs/03_blocks/01_members.ipynb #d4dfbe44
+# %% ../../nbs/03_blocks/01_members.ipynb #92d1ec68
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config.sections import ModelConfig
+from ..kernels.products import Linear
 from .signals import NEURON_AXES, Edit, Signal, Tap
 from ..registry import settings
 
@@ -64,9 +65,9 @@ class StepEnd:
     state: Mapping[str, Tensor]  # this process's carried state; change it in place
     optimizers: Sequence[torch.optim.Optimizer]
 
-# %% ../../nbs/03_blocks/01_members.ipynb #f874cd53
+# %% ../../nbs/03_blocks/01_members.ipynb #31c5322b
 def linear(inputs: int, outputs: int, std: float | None = None) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=False)
+    layer = Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=std or (3 * inputs) ** -0.5)
     return layer
 

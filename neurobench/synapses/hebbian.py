@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = ['WithFastWeights', 'Hebbian', 'consolidate']
 
-# %% ../../nbs/03_synapses/04_hebbian.ipynb #4598a03d
+# %% ../../nbs/03_synapses/04_hebbian.ipynb #ac981c16
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.sections import ModelConfig
 from ..errors import NeurobenchError
+from ..kernels.products import linear
 from ..members.base import Output, Span, State, StepEnd, within
 from ..neurons.base import Bank
 from ..registry.names import banks
 from ..registry.synapses import HebbianSettings
 from .fast_weights import FastWeights
 
-# %% ../../nbs/03_synapses/04_hebbian.ipynb #8a276879
+# %% ../../nbs/03_synapses/04_hebbian.ipynb #c5f74471
 class WithFastWeights(Bank):
     """Comes before a bank's class among the bases. That bank gets its default settings."""
 
@@ -32,7 +32,7 @@ class WithFastWeights(Bank):
 
     def forward(self, x: Tensor, state: State, span: Span) -> Any:
         hidden, own = self.neurons(x, state, span)
-        both = F.linear(hidden, torch.cat([self.output.weight, self.stores.project.weight]))
+        both = linear(hidden, torch.cat([self.output.weight, self.stores.project.weight]))
         y, projected = both.split([self.shape.d_model, self.stores.project.out_features], 2)
         output = self.stores.recall(projected, y.contiguous(), state, span)
         return Output(output.hidden, own | (output.state or {}), None, output.statistics)

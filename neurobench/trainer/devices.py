@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DTYPES', 'pick_device', 'has_bfloat16', 'pick_precision', 'autocast', 'training_context']
 
-# %% ../../nbs/06_trainer/00_devices.ipynb #efdfcf75
+# %% ../../nbs/06_trainer/00_devices.ipynb #2127e1f9
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +16,7 @@ import torch
 from ..config.core import Config
 from ..config.machine import machine
 from ..errors import NeurobenchError
+from .heap import reusing_memory
 
 # %% ../../nbs/06_trainer/00_devices.ipynb #47bb35f6
 def pick_device(name: str | None = None) -> torch.device:
@@ -54,7 +55,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     dtype = None if precision == "fp32" else DTYPES[precision]
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
-# %% ../../nbs/06_trainer/00_devices.ipynb #4fe1c443
+# %% ../../nbs/06_trainer/00_devices.ipynb #e6e074a9
 @contextmanager
 def training_context(cfg: Config, device: torch.device) -> Iterator[None]:
     on_cuda, was_deterministic = device.type == "cuda", torch.are_deterministic_algorithms_enabled()
@@ -66,6 +67,7 @@ def training_context(cfg: Config, device: torch.device) -> Iterator[None]:
             torch.random.fork_rng([device] if on_cuda else []),
             torch.cuda.device(device if on_cuda else -1),
             torch.enable_grad(),
+            reusing_memory(),
         ):
             yield
     except (MemoryError, RuntimeError) as error:
