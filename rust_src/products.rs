@@ -116,7 +116,8 @@ fn products<S: Simd>(
     outs: &mut ArrayViewMut3<f32>,
 ) {
     // Only with registers of sixteen lanes is there room for more than one vector of each row.
-    let (widest, vectors) = (if S::f32s::N == LANES { 4 } else { 1 }, right.dim().2.div_ceil(LANES));
+    let (widest, vectors) =
+        (if size_of::<S::f32s>() == 4 * LANES { 4 } else { 1 }, right.dim().2.div_ceil(LANES));
     let mut room = vec![splat(simd, 0.0); widest * left.dim().2];
     for (index, mut out) in (start..).zip(outs.outer_iter_mut()) {
         let (pair, mut first) = ((left.index_axis(Axis(0), index), right.index_axis(Axis(0), index)), 0);

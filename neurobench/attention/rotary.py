@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Rotary']
 
-# %% ../../nbs/03_blocks/06_rotary.ipynb #c1492b99
+# %% ../../nbs/03_blocks/06_rotary.ipynb #21fbc525
 import math
 
 import torch
 from torch import Tensor, nn
+
+from ..kernels.rotation import rotate as rotate
 
 # %% ../../nbs/03_blocks/06_rotary.ipynb #e2f6881d
 _TURN = 2**32
