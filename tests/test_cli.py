@@ -93,6 +93,7 @@ def test_the_compare_job_leaves_its_notebook_and_an_offline_report(settings, tmp
     titles = [
         "Verdict",
         "Paired differences",
+        "Other scores",
         "Loss curves",
         "Realised half-lives",
         "Loss with state zeroed",

@@ -59,13 +59,15 @@ def _needs(key: str, roles: Mapping[str, Role], defaults: Mapping[str, Any]) -> 
         needs |= {} if defaults.get(other) in allowed else {other: next(iter(allowed))}
     return needs
 
-# %% ../../nbs/01_config/03a_mechanisms.ipynb #182bcc30
+# %% ../../nbs/01_config/03a_mechanisms.ipynb #6dca89a3
 def _options(group: type[Settings], member: Mapping[str, str]) -> Iterator[tuple[str, Mechanism]]:
     roles, defaults = group.roles(), _defaults(group) | PLAIN | dict(member)
     for key, role in roles.items():
         on = _on(role, defaults[key])
         if role.off is not ... and on != role.off and (member or role.on is not ...):
-            yield key, Mechanism(key, on, role.off, {**member, **_needs(key, roles, defaults)}, role.description)
+            needs = {**member, **_needs(key, roles, defaults)}
+            for name, value in ({f"{key}={each}": each for each in on} if isinstance(on, tuple) else {key: on}).items():
+                yield name, Mechanism(key, value, role.off, needs, role.description)
 
 
 def mechanisms() -> dict[str, Mechanism]:
