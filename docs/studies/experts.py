@@ -12,6 +12,8 @@ import neurobench as nb
 from neurobench.data.batches import held_out_batches
 from neurobench.experiments.statistics import paired_test
 from neurobench.experiments.study import Study
+from neurobench.members.base import StepEnd
+from neurobench.synapses.lineage import Event
 
 SEEDS = 5
 
@@ -62,6 +64,37 @@ def spike(run: nb.Run, control: nb.Run) -> float:
     return max((gap.loc[step + 1 : step + 30].max() - gap.loc[step - 9 : step].mean() for step in rounds), default=0.0)
 
 
+@torch.no_grad()
+def moves(run: nb.Run, layer: int, events: list[Event], **settings: object) -> torch.Tensor:
+    """The change in a held-out batch's logits at each step of `events`, one after the other, with no training."""
+    model = nb.build_model(run.config.override({"moe": settings})).eval()
+    model.load_state_dict(run.model().state_dict())
+    bank, end = model.blocks[layer].bank, StepEnd(0, torch.zeros(()), {}, {}, [])
+    ids, logits = next(held_out_batches(run.corpus(), run.config)).ids, []
+    for event in [None, *events]:
+        bank.lineage.step += 1
+        bank.begin([event], end) if event else None
+        while bank.lineage.left:
+            bank.ease(end)
+            logits += [model(ids)[0]] if event else []
+        logits = logits or [model(ids)[0]]
+    return torch.stack(logits).diff(dim=0).flatten(1)
+
+
+def jolts(run: nb.Run, layer: int) -> dict[str, float]:
+    """How far events move the logits: the largest change if routing is dense, else as a share of a plain clone's."""
+    first, second, *_ = live = run.model().blocks[layer].bank.lineage.live
+    split, merge = Event("split", first, free := min({*range(8)} - {*live})), Event("merge", first, second)
+    twins = [split, Event("merge", free, first, share=0.5)]
+    found = {"dense": moves(run, layer, twins, top_k=0, split_noise=0, splitmerge_ramp=1).abs().max()}
+    clone = moves(run, layer, [split], sm_function_preserving=False)
+    for event in (split, merge):
+        steps = moves(run, layer, [event])
+        found[f"{event.kind}, norm"] = steps.norm(dim=1).max() / clone.norm()
+        found[f"{event.kind}, largest logit"] = steps.abs().max() / clone.abs().max()
+    return {name: float(value) for name, value in found.items()}
+
+
 def lifecycle(cfg: nb.Config, out: Path) -> None:
     for start, tweak in ((2, {"moe.split_health_min": 0.6}), (24, {"moe.energy_cost_rel": 0.05})):
         base = cfg.override({"model.bank": "moe", "moe.num_experts": start, "train.log_every": 1})
@@ -77,6 +110,9 @@ def lifecycle(cfg: nb.Config, out: Path) -> None:
             counts = log.groupby(["kind", "run"]).size().groupby("kind").agg(list).to_dict()
             spikes = interval(pd.Series([spike(*pair) for pair in pairs]))
             print(f"{arm}: {counts}, first at step {log.step.min()}, spike {spikes}")
+        if start == 2:
+            grown = [run for (arm, _), run in study.runs.items() if arm == "default"]
+            print(pd.DataFrame([jolts(run, layer) for run in grown for layer in (0, 1)]).agg(["median", "max"]).T)
         changes = [run.metrics.loss.iloc[100:].diff().std() for (arm, _), run in study.runs.items() if arm == "fixed"]
         print(f"standard deviation of the loss's change from batch to batch: {pd.Series(changes).mean():.3f}")
 
