@@ -28,8 +28,8 @@ from ..errors import NeurobenchError
 from ..runs.files import digest, file_digest, staged
 from ..runs.origin import origin_of
 
-# %% ../../nbs/05_data/07_cache.ipynb #5dbc7666
-_VERSION = 1
+# %% ../../nbs/05_data/07_cache.ipynb #b2188a16
+_VERSION = 2
 TASKS: dict[str, Callable[[Config, Path], None]] = {
     "stories": write_stories,
     "recall": write_recall,

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from ..config.data import DataConfig
 from ..errors import NeurobenchError, reading, suggest
 
-# %% ../../nbs/05_data/00_formats.ipynb #6ff1ff0c
-_PIECE = 8192  # characters
+# %% ../../nbs/05_data/00_formats.ipynb #2a7b0c2e
+_PIECE = 2048  # characters; longer pieces take more time for each
 
 
 class Piece(NamedTuple):

@@ -52,7 +52,7 @@ def _cut(pieces: Iterable[Piece], at: int) -> Iterator[Piece | None]:
         yield piece
     yield from stream
 
-# %% ../../nbs/05_data/04_text.ipynb #14a604f0
+# %% ../../nbs/05_data/04_text.ipynb #ae825117
 def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     group: list[Piece] = []
     characters = 0
@@ -73,7 +73,7 @@ def _ids(group: list[Piece], tokenizer: Tokenizer) -> tuple[NDArray[Any], int]:
 
 
 def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[NDArray[Any], int]]:
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(1) as pool:
         started = (pool.submit(_ids, group, tokenizer) for group in _groups(pieces))
         for group, _following in pairwise(chain(started, [None])):
             if group:
