@@ -14,6 +14,7 @@ from neurobench import checks
 from neurobench.checks import SMALL, perturbed_model
 from neurobench.config.mechanisms import PLAIN, mechanisms
 from neurobench.evaluation.cost import peak_tensor_bytes
+from neurobench.members.stack import Stack
 from neurobench.registry.names import attentions, banks
 from neurobench.synapses.automaton import evolve
 from neurobench.trainer.devices import autocast
@@ -120,6 +121,24 @@ def test_the_block_scales_what_goes_in_and_what_comes_out():
     assert_near(model(IDS)[0], scaled(IDS)[0], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("gain", "member", "key"),
+    [
+        ("consolidation", {"model.bank": "hebbian"}, "synapse.eta_slow"),
+        ("stochastic", {"model.attention": "synaptic"}, "synapse.stochastic_train_frac"),
+    ],
+)
+def test_a_member_takes_its_gain_as_it_would_a_larger_setting(gain, member, key):
+    def logits(value, factor):
+        model = nb.build_model(small(BUS | member | {key: value}))
+        model.neuromodulators.gains = lambda: {gain: torch.tensor(factor)}
+        torch.manual_seed(0)
+        return model(IDS)[0]
+
+    assert_near(logits(0.25, 2.0), logits(0.5, 1.0), 1e-5)
+    assert (logits(0.25, 2.0) - logits(0.25, 1.0)).abs().max() > 1e-4
+
+
 @pytest.mark.parametrize("threshold", [0, 1])
 def test_surprise_clears_working_memory_and_nothing_else(threshold):
     overrides = {"model.bank": "hebbian", "train.carry_state": True, "synapse.neuromod_clear_above": threshold}
@@ -151,6 +170,13 @@ def test_an_automaton_changes_the_pattern_of_matrices_and_nothing_else(rule):
             assert not torch.equal(weight.sign(), other[name].sign())
         else:
             assert torch.equal(weight, usual[name])
+
+
+def test_an_automaton_grows_each_living_expert_and_leaves_empty_slots_empty():
+    model = nb.build_model(small(AUTOMATON | {"model.bank": "moe"}))
+    stack = next(module for module in model.modules() if isinstance(module, Stack))
+    kinds = [len(matrix.unique()) for matrix in stack.weight.detach()]
+    assert kinds == [2 if slot in stack.live else 1 for slot in range(len(kinds))] and 1 in kinds
 
 
 def test_simplicial_attention_without_its_second_hop_is_softmax_even_with_dropout():

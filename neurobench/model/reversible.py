@@ -80,7 +80,7 @@ def _unsaved(branch: Branch, x: Tensor, keep_state: bool) -> Output:
     parts = (state if keep_state else None, losses, statistics)
     return Output(hidden.detach(), *({name: value.detach() for name, value in (part or {}).items()} for part in parts))
 
-# %% ../../nbs/04_model/00a_reversible.ipynb #65418841
+# %% ../../nbs/04_model/00a_reversible.ipynb #4d84ed2e
 class _Rebuilt(torch.autograd.Function):
     """Ties outputs that were computed without a graph to the inputs and parameters behind them."""
 
@@ -94,7 +94,7 @@ class _Rebuilt(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, to_streams: Tensor, *to_losses: Tensor) -> Any:
         (a, b), (to_a, to_b) = ctx.saved_tensors[0].detach(), to_streams
-        remaining, to_weights = list(to_losses), {}
+        remaining, to_weights = list(to_losses), dict[Tensor, Tensor]()
         for branch, again, weights in reversed(ctx.tape):
             with torch.enable_grad(), again():
                 output = branch(a := a.detach().requires_grad_())
@@ -103,8 +103,8 @@ class _Rebuilt(torch.autograd.Function):
             values, seeds = zip(*(term for term in terms if term[0].requires_grad), strict=True)
             through, *found = torch.autograd.grad(values, [a, *weights], seeds, allow_unused=True)
             for weight, grad in zip(weights, found, strict=True):
-                known = to_weights.get(weight)
-                to_weights[weight] = grad if known is None else known if grad is None else known + grad
+                if grad is not None:
+                    to_weights[weight] = to_weights[weight] + grad if weight in to_weights else grad
             a, b = b - output.hidden, a.detach()
             to_a, to_b = to_b, to_a if through is None else to_a + through
         return None, None, torch.stack([to_a, to_b]), *map(to_weights.get, _weights_on(ctx.tape))

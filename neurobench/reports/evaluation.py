@@ -54,7 +54,7 @@ def plot_needle(table: pd.DataFrame) -> Figure:
     axes.tick_params(rotation=0)
     return figure
 
-# %% ../../nbs/10_reports/05_evaluation.ipynb #d4ede9d1
+# %% ../../nbs/10_reports/05_evaluation.ipynb #000f22ac
 def plot_recall(table: pd.DataFrame) -> Figure:
     figure, (axes,) = new_figure(size=(4.5, 3))
     axes.errorbar(table.pairs, table.accuracy, table.error, fmt="o-", markersize=4, label="model")
@@ -65,7 +65,7 @@ def plot_recall(table: pd.DataFrame) -> Figure:
     axes.legend(frameon=False)
     return figure
 
-
+# %% ../../nbs/10_reports/05_evaluation.ipynb #2a5f9e8c
 def plot_experts(table: pd.DataFrame) -> Figure:
     shares = table.pivot(index="layer", columns="expert", values="share")
     figure, (axes,) = new_figure(size=(6, 1.2 + 0.3 * len(shares)))

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from ..members.stack import Stack
 
-# %% ../../nbs/03_synapses/21_automaton.ipynb #f8ddfe42
+# %% ../../nbs/03_synapses/21_automaton.ipynb #b1725063
 def evolve(first: NDArray[np.uint8], rule: int, rows: int) -> NDArray[np.uint8]:
     """`rows` generations of cells, each 0 or 1, starting with `first`."""
-    history = [first]
+    history, bits = [first], np.unpackbits(np.uint8(rule), bitorder="little")
     for _ in range(rows - 1):
         cells = history[-1]
-        history.append((np.uint8(rule) >> (4 * np.roll(cells, 1) + 2 * cells + np.roll(cells, -1))) & 1)
+        history.append(bits[4 * np.roll(cells, 1) + 2 * cells + np.roll(cells, -1)])
     return np.stack(history)
 
 # %% ../../nbs/03_synapses/21_automaton.ipynb #7bce50a7
