@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Alphabet', 'alphabet_of', 'ask', 'longest', 'needle_scores', 'recall_scores']
 
-# %% ../../nbs/07_evaluation/02_retrieval.ipynb #53268007
+# %% ../../nbs/07_evaluation/02_retrieval.ipynb #1e968bcc
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.core import Config
@@ -20,6 +19,7 @@ from ..config.evaluation import EvaluationSettings
 from ..data.corpus import Corpus
 from ..data.needle import Ids, hide, keys_and_values
 from ..errors import NeurobenchError
+from ..kernels.products import linear
 from ..model.language_model import LanguageModel
 from ..model.sampling import evaluating
 
@@ -43,7 +43,7 @@ def alphabet_of(cfg: Config, corpus: Corpus) -> Alphabet:
     chosen = kinds[np.argsort(-counts, kind="stable")][(len(kinds) + 1) // 2 :][:128]
     return Alphabet(chosen[1::2], chosen[::2], text[~np.isin(text, chosen)], tokenizer.boundary)
 
-# %% ../../nbs/07_evaluation/02_retrieval.ipynb #0fe917ce
+# %% ../../nbs/07_evaluation/02_retrieval.ipynb #40f7af21
 _PIECE = 1024  # tokens read at a time
 
 
@@ -54,7 +54,7 @@ def ask(model: LanguageModel, haystacks: Tensor, keys: Tensor, values: Tensor) -
         for piece in haystacks.split(_PIECE, 1):
             state = model.inner(piece, state).state
         hidden = torch.cat([model.inner(key, state, keep_state=False).hidden for key in keys.split(1, 1)], 1)
-        logits = F.linear(hidden, model.head_weight)
+        logits = linear(hidden, model.head_weight)
     among = logits.gather(2, values[:, None].expand(-1, len(right), -1)).log_softmax(2)
     scores = [among.argmax(2) == right, -among.diagonal(dim1=1, dim2=2), logits.argmax(2) == values]
     return torch.stack([score.cpu().double().mean(1) for score in scores], 1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['positions', 'tapped', 'LanguageModel']
 
-# %% ../../nbs/04_model/01_language_model.ipynb #16ba618b
+# %% ../../nbs/04_model/01_language_model.ipynb #8d784f9b
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,12 +19,13 @@ from ..attention.rotary import Rotary
 from ..config.core import Config
 from ..config.sections import ModelConfig
 from ..errors import NeurobenchError
-from ..kernels import backends
+from ..kernels import backends, products
 from ..kernels.loss import IGNORE
 from ..kernels.noise import dropout
+from ..kernels.norm import RMSNorm
 from ..kernels.recurrence import state_dtype
 from ..members.base import Output, Span, State, StepEnd, linear, within
-from .block import Block, gather, norm, seeded
+from .block import Block, gather, seeded
 from .reversible import ReversibleBlock, join_streams, split_streams, without_activations
 from ..synapses.neuromodulation import Neuromodulators
 
@@ -80,7 +81,7 @@ def tapped(model: nn.Module) -> bool:
     """Whether anything is reading or editing the model's signals."""
     return any(getattr(module, "taps", None) for module in model.modules())
 
-# %% ../../nbs/04_model/01_language_model.ipynb #c486e4e2
+# %% ../../nbs/04_model/01_language_model.ipynb #a45edc91
 class LanguageModel(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
@@ -94,7 +95,7 @@ class LanguageModel(nn.Module):
         self.rotary = Rotary(shape.head_dim, shape.rope_theta) if rotary else None
         block = ReversibleBlock if shape.reversible else Block
         self.blocks = nn.ModuleList(block(cfg, layer) for layer in range(shape.n_layers))
-        self.final_norm = norm(shape.d_model)
+        self.final_norm = RMSNorm(shape.d_model)
         self.neuromodulators = Neuromodulators(cfg.synapse) if cfg.synapse.neuromod_enabled else None
 
     @property
@@ -149,7 +150,7 @@ class LanguageModel(nn.Module):
         """Logits, the mean cross-entropy if there are `targets`, and the state from which to go on."""
         _check_input(ids, targets, state, reset, self.shape.vocab_size)
         output = self.inner(ids, state, None if reset is None else reset.bool())
-        logits, loss = F.linear(output.hidden, self.head_weight), None
+        logits, loss = products.linear(output.hidden, self.head_weight), None
         if targets is not None:
             wide = logits.flatten(0, 1).to(state_dtype(logits))
             total = F.cross_entropy(wide, targets.flatten().long(), ignore_index=IGNORE, reduction="sum")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Branch', 'split_streams', 'join_streams', 'ReversibleBlock', 'without_activations']
 
-# %% ../../nbs/04_model/00a_reversible.ipynb #def5660e
+# %% ../../nbs/04_model/00a_reversible.ipynb #71adec8a
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from ..attention.rotary import rotate
 from ..config.core import Config
 from ..kernels import backends
+from ..kernels.rotation import rotate
 from ..members.base import Output, Span, State, within
 from .block import Block, gather
 
@@ -31,7 +31,7 @@ def split_streams(x: Tensor) -> Tensor:
 def join_streams(streams: Tensor) -> Tensor:
     return streams.mean(0)
 
-# %% ../../nbs/04_model/00a_reversible.ipynb #d5a69ad7
+# %% ../../nbs/04_model/00a_reversible.ipynb #937bcd00
 class ReversibleBlock(Block):
     def __init__(self, cfg: Config, layer: int) -> None:
         super().__init__(cfg, layer)
@@ -44,8 +44,8 @@ class ReversibleBlock(Block):
             return super().branch(slot, x, state, span)
         angle = torch.cat([-self.angle, self.angle])
         cos, sin = angle.cos(), angle.sin()
-        output = super().branch(slot, rotate(x, (cos, sin)), state, span)
-        return Output(rotate(output.hidden, (cos, -sin)), *output[1:])
+        output = super().branch(slot, rotate(x, cos, sin), state, span)
+        return Output(rotate(output.hidden, cos, -sin), *output[1:])
 
     def forward(self, x: Tensor, state: State, span: Span) -> Output:
         (a, b), outputs = x.unbind(), {}

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['LEVELS', 'drives', 'predictive_entropy', 'Neuromodulators']
 
-# %% ../../nbs/03_synapses/20_neuromodulation.ipynb #e811fdc5
+# %% ../../nbs/03_synapses/20_neuromodulation.ipynb #1ae03e1b
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..config.sections import SynapseConfig
+from ..kernels.products import linear
 from ..members.base import StepEnd, mean_of
 
 # %% ../../nbs/03_synapses/20_neuromodulation.ipynb #468f6d93
@@ -21,7 +21,7 @@ def drives(excess_loss: Tensor, excess_entropy: Tensor) -> Tensor:
     """The three values that the levels move toward."""
     return torch.stack([-2 * excess_loss, excess_entropy.relu(), excess_loss.abs()]).tanh()
 
-# %% ../../nbs/03_synapses/20_neuromodulation.ipynb #ff081dcd
+# %% ../../nbs/03_synapses/20_neuromodulation.ipynb #0b39702f
 _ENTROPY_STRIDE = 16
 
 
@@ -29,7 +29,7 @@ _ENTROPY_STRIDE = 16
 def predictive_entropy(hidden: Tensor, head_weight: Tensor) -> Tensor:
     """The entropy in nats of the predictions at evenly spaced tokens, ending with the last."""
     sampled = hidden[:, (hidden.shape[1] - 1) % _ENTROPY_STRIDE :: _ENTROPY_STRIDE]
-    return torch.special.entr(F.linear(sampled, head_weight).softmax(-1, dtype=torch.float32)).sum(-1)
+    return torch.special.entr(linear(sampled, head_weight).softmax(-1, dtype=torch.float32)).sum(-1)
 
 # %% ../../nbs/03_synapses/20_neuromodulation.ipynb #ea4d9b03
 _WORKING_MEMORY = (".fast", ".eligibility")

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['held_out_passes', 'token_scores', 'held_out_sums', 'scores_from', 'held_out_scores']
 
-# %% ../../nbs/06_trainer/06_held_out.ipynb #07ba48f3
+# %% ../../nbs/06_trainer/06_held_out.ipynb #e5428622
 import math
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.core import Config
 from ..data.batches import Batch, held_out_batches
 from ..data.corpus import Corpus
 from ..kernels.loss import IGNORE
+from ..kernels.products import linear
 from ..model.language_model import LanguageModel
 from ..model.sampling import evaluating
 from .world import World
@@ -34,13 +34,13 @@ def held_out_passes(
             hidden, state, _, _ = model.inner(batch.ids.to(model.device), state, reset, cfg.train.carry_state)
         yield batch, hidden
 
-# %% ../../nbs/06_trainer/06_held_out.ipynb #3f449664
+# %% ../../nbs/06_trainer/06_held_out.ipynb #5001a100
 @torch.no_grad()
 def token_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """Rows of (1, loss, confidence, correct), on the CPU, for `hidden` of shape (tokens, d_model)."""
     rows, size = [], max(256, 2**21 // len(weight)) if hidden.is_cpu else 4096
     for block, wanted in zip(hidden.split(size), targets[:, None].split(size), strict=True):
-        log_probs = F.linear(block, weight).log_softmax(1)
+        log_probs = linear(block, weight).log_softmax(1)
         best, of_target = log_probs.amax(1), log_probs.gather(1, wanted)[:, 0]
         rows.append(torch.stack([torch.ones_like(best), -of_target, best.exp(), of_target == best], 1))
     return torch.cat(rows).cpu().double()
