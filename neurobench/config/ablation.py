@@ -30,10 +30,13 @@ def _chosen(only: Sequence[str], table: Mapping[str, Mechanism]) -> list[str]:
         chosen += found
     return [key for key in table if key in chosen or not only]
 
-# %% ../../nbs/01_config/03b_ablation.ipynb #d06b4879
+# %% ../../nbs/01_config/03b_ablation.ipynb #0069fbb7
 def _alone(cfg: Config, wanted: Mechanism | None, table: Mapping[str, Mechanism]) -> dict[str, Any]:
     """The overrides that leave `cfg` with no mechanism but `wanted` and its prerequisites."""
-    overrides = PLAIN | (wanted.added if wanted else {})
+    overrides: dict[str, Any] = dict(PLAIN)
+    for key, value in wanted.added.items() if wanted else ():
+        arm = cfg.override(overrides)
+        overrides[key] = arm.flat()[key] if key in table and table[key].acts_in(arm) else value
     arm = cfg.override(overrides)
     for other in table.values():
         if other.switch not in overrides and other.acts_in(arm):
