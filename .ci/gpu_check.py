@@ -69,7 +69,9 @@ def run(device: str) -> None:
         ):
             job = ["-m", "neurobench", "run", "train", f"train.device={device}", f"--out={scratch}/job"]
             outcomes["job"] = stage("job", job, environment, deadline - 230)
-        outcomes["bench"] = stage("bench", [*bench, "bank", "step", "scan", "decode"], environment, deadline)
+        outcomes["bench"] = stage(
+            "bench", [*bench, "bank", "step", "scan", "decode", "synapses"], environment, deadline
+        )
     (RESULTS / "outcomes.json").write_text(json.dumps(outcomes, indent=2) + "\n")
     print((RESULTS / "bench.log").read_text())
     sys.exit(set(outcomes.values()) != {"passed"})

@@ -1,9 +1,9 @@
 //! Many small float32 matrix products, such as attention's. BLAS spends as long setting each one up as doing it.
 
-use crate::parallel::{Tiling, for_each};
+use crate::parallel::{Tiling, for_each, for_rows};
 use crate::vector::{LANES, Vector, load, row, row_mut, splat, store};
 use fearless_simd::{Level, dispatch, prelude::*};
-use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis};
+use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis, s};
 
 /// Rows of the result that are kept in registers together.
 const ROWS: usize = 4;
@@ -129,6 +129,21 @@ fn products<S: Simd>(
             };
         }
     }
+}
+
+/// Copies `matrix`, whose columns are contiguous, into `out`, whose rows are.
+pub fn copy_to_rows(matrix: ArrayView2<f32>, out: ArrayViewMut2<f32>, threads: usize) {
+    for_rows(threads, out, std::iter::repeat(()), |rows, mut out, ()| {
+        dispatch!(Level::new(), simd => {
+            let (part, mut panel) = (matrix.slice(s![rows, ..]), vec![[splat(simd, 0.0)]; out.nrows()]);
+            for first in 0..out.ncols().div_ceil(LANES) {
+                pack(simd, part, first, &mut panel);
+                for ([vector], out) in panel.iter().zip(out.rows_mut()) {
+                    store(*vector, row_mut(out), first);
+                }
+            }
+        });
+    });
 }
 
 #[cfg(test)]

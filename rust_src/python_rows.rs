@@ -23,6 +23,12 @@ fn batched_product(
 }
 
 #[pyfunction]
+fn copy_to_rows(py: Python, matrix: In2<f32>, mut out: Out2<f32>, threads: usize) {
+    let (matrix, out) = (matrix.as_array(), out.as_array_mut());
+    py.detach(|| products::copy_to_rows(matrix, out, threads));
+}
+
+#[pyfunction]
 fn norm_forward(py: Python, x: In2<f32>, weight: In1<f32>, epsilon: f32, mut out: Out2<f32>, threads: usize) {
     let (x, weight, out) = (x.as_array(), weight.as_array(), out.as_array_mut());
     py.detach(|| norm::forward(x, weight, epsilon, out, threads));
@@ -104,6 +110,7 @@ fn activate(
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("ROWS", parallel::ROWS)?;
     module.add_function(wrap_pyfunction!(batched_product, module)?)?;
+    module.add_function(wrap_pyfunction!(copy_to_rows, module)?)?;
     module.add_function(wrap_pyfunction!(norm_forward, module)?)?;
     module.add_function(wrap_pyfunction!(norm_backward, module)?)?;
     module.add_function(wrap_pyfunction!(rotate, module)?)?;

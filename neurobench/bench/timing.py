@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['Rows', 'seconds', 'kernel_seconds', 'in_turn', 'copy_bandwidth', 'matmul_rate']
 
-# %% ../../nbs/12_bench/00_timing.ipynb #3e6a8c82
+# %% ../../nbs/12_bench/00_timing.ipynb #1b6a5877
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+
+from ..kernels.products import linear
 
 # %% ../../nbs/12_bench/00_timing.ipynb #b194fd62
 Rows = list[dict[str, Any]]
@@ -49,7 +52,7 @@ def in_turn(sides: Mapping[str, Callable[[], float]], rounds: int, warmup: int =
     ours = next(iter(medians.values()))
     return [{"side": name, "ms": 1000 * median, "times ours": median / ours} for name, median in medians.items()]
 
-# %% ../../nbs/12_bench/00_timing.ipynb #8c16d701
+# %% ../../nbs/12_bench/00_timing.ipynb #fd7d5033
 def copy_bandwidth(device: torch.device, megabytes: int = 512) -> float:
     """Bytes read and written each second by a large copy."""
     source, target = torch.ones(2, megabytes << 18, device=device)
@@ -57,6 +60,7 @@ def copy_bandwidth(device: torch.device, megabytes: int = 512) -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int = 2048) -> float:
-    """Floating-point operations each second in a large matrix product."""
+    """Floating-point operations each second in a large matrix product, by the fastest routine at hand."""
     left, right, out = torch.randn(3, size, size, device=device).to(dtype)
-    return 2 * size**3 / min(seconds(lambda: torch.mm(left, right, out=out), device, 2) for _ in range(4))
+    routines = [partial(torch.mm, left, right, out=out), partial(linear, left, right)]
+    return 2 * size**3 / min(seconds(routine, device, 2) for routine in routines for _ in range(4))

@@ -16,7 +16,7 @@ from ..terminal import table
 
 app = typer.Typer()
 
-# %% ../../nbs/13_cli/06_reference.ipynb #1befe21f
+# %% ../../nbs/13_cli/06_reference.ipynb #868a6d3c
 @app.command()
 def settings(words: Words = None, preset: Preset = "quick", plugin: Plugin = None) -> None:
     """Show every setting that acts, with its value and meaning."""
@@ -30,15 +30,17 @@ def bench(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Any of scan, bank, step, decode, trace, panel; default: all but panel, which needs Chromium."
+            help="Any of scan, bank, step, decode, synapses, experts, trace, which are the default; and options, "
+            "corpus, race (needs tinyshakespeare.txt here) and panel (needs Chromium)."
         ),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Default: the best there is.")] = None,
     small: Annotated[bool, typer.Option("--small", help="Tiny sizes, only to see that it runs.")] = False,
     out: Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")] = None,
+    against: Annotated[Path | None, typer.Option(help="Compare with the figures that --out once wrote.")] = None,
 ) -> None:
     """Time neurobench beside its peers, in turn."""
     from neurobench.bench.suite import run_benchmarks
 
-    for title, rows in run_benchmarks(names, device, small, out):
+    for title, rows in run_benchmarks(names, device, small, out, against):
         print(f"\n{title}\n\n{table(rows)}", flush=True)

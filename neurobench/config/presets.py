@@ -56,6 +56,18 @@ PRESETS["memory"] = PRESETS["quick"] | {
     "train.save_every": 100,
 }
 
+# %% ../../nbs/01_config/01_presets.ipynb #73153d84
+PRESETS["shakespeare"] = PRESETS["quick"] | {
+    "data.source": "tinyshakespeare.txt",
+    "data.tokenizer": "char",
+    "train.steps": 300,
+    "train.lr": 1.5e-2,
+    "train.warmup": 10,
+    "train.lr_floor": 0.02,
+    "train.eval_every": 100,
+    "train.save_every": 1000,
+}
+
 # %% ../../nbs/01_config/01_presets.ipynb #3744fe83
 BIO = {"model.attention": "synaptic", "model.bank": "hebbian"}
 PRESETS["bio"] = PRESETS["squishy"] | BIO

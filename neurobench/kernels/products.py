@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['product', 'weight_gradient', 'linear', 'Linear', 'batched_product']
 
-# %% ../../nbs/02_kernels/03a_products.ipynb #6d7551e6
+# %% ../../nbs/02_kernels/03a_products.ipynb #a3e11eeb
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backends import eager_rust, implementation
+from .backends import eager_rust, implementation, rows_contiguous
 
 # %% ../../nbs/02_kernels/03a_products.ipynb #606e3cf1
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -29,10 +29,20 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
-# %% ../../nbs/02_kernels/03a_products.ipynb #b92726e9
+# %% ../../nbs/02_kernels/03a_products.ipynb #7c97024a
+def _transposed(matrix: Tensor) -> Tensor:
+    result = matrix.new_empty(matrix.shape[::-1])
+    implementation("rust").copy_to_rows(rows_contiguous(matrix).T, result)
+    return result
+
+
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad.T @ x`, for (rows, outputs) and (rows, inputs)."""
-    return product(grad.T, x.T) if grad.shape[1] <= x.shape[1] else product(x.T, grad.T).T
+    if not _suits_onednn(grad.T, x.T):
+        return grad.T @ x
+    narrow, wide = (grad, x) if grad.shape[1] <= x.shape[1] else (x, grad)
+    result = product(_transposed(narrow), wide.T)
+    return result if narrow is grad else _transposed(result)
 
 
 class _Linear(torch.autograd.Function):

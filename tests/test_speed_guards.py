@@ -1,0 +1,58 @@
+"""Speed, guarded without a clock: which kernels a step runs, and how much it keeps for backward."""
+
+import pytest
+import torch
+
+import neurobench as nb
+from neurobench.bench.models import Side, learner_of
+from neurobench.config.presets import PRESETS
+from neurobench.kernels import on_rust, products
+
+ALWAYS = {"norm_forward", "norm_backward", "cross_entropy"}
+SOFTMAX = {"rotate", "batched_product", "softmax_forward", "softmax_backward"}
+BANK = {"bank_forward", "bank_backward"}
+BIO = {"rotate", "batched_product", "release_forward", "release_backward", "activate", "latch_forward"}
+KERNELS = dict.fromkeys(PRESETS, ALWAYS | SOFTMAX | BANK) | {"memory": ALWAYS | BANK, "bio": ALWAYS | BIO}
+
+
+def one_layer(preset):
+    """The preset's widths and context, on little enough work for a test."""
+    sizes = {"model.n_layers": 1, "model.vocab_size": 256, "train.batch_size": 1, "train.grad_accum": 1}
+    return learner_of(Side(preset, (*sizes.items(), ("train.precision", "fp32"))), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_runs_its_fused_kernels(preset, monkeypatch):
+    ran = set()
+    for name in KERNELS[preset]:
+        kernel = getattr(on_rust, name)
+        monkeypatch.setattr(on_rust, name, lambda *given, name=name, kernel=kernel: (ran.add(name), kernel(*given)))
+    learner, inputs = one_layer(preset)
+    learner.learn(inputs)
+    assert ran == KERNELS[preset]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_keeps_no_more_for_backward_than_its_kernels_need(preset):
+    (learner, inputs), kept = one_layer(preset), {}
+    model, shape = learner.model, learner.model.shape
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        hidden = model.inner(inputs["ids"][0], keep_state=False).hidden
+    for parameter in model.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    floats_per_token = sum(kept.values()) / 4 / hidden.shape[1]
+    bank = 5.1 * shape.d_hidden if preset != "bio" else 3.1 * shape.d_hidden + 6 * shape.d_model
+    assert 2 * shape.d_hidden < floats_per_token <= bank + (3.1 if preset == "memory" else 10.5) * shape.d_model
+
+
+@pytest.mark.skipif(not products._ONEDNN, reason="this processor has no AVX-512")
+def test_large_float32_products_go_to_onednn_and_the_reference_never_does():
+    layer, x = products.Linear(256, 256), torch.ones(64, 256)
+    assert "_Linear" in layer(x).grad_fn.name()
+    with nb.kernels.use("reference"):
+        assert "_Linear" not in layer(x).grad_fn.name()
