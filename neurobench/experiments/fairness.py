@@ -23,7 +23,7 @@ from ..trainer.devices import pick_device
 from ..trainer.loop import run_name
 from ..trainer.world import World
 
-# %% ../../nbs/08_experiments/11_fairness.ipynb #2da10ebf
+# %% ../../nbs/08_experiments/11_fairness.ipynb #71889519
 _log = logging.getLogger("neurobench")
 
 
@@ -31,15 +31,25 @@ def with_real_vocabulary(cfg: Config, corpus: Corpus) -> Config:
     return cfg.override({"model.vocab_size": corpus.tokenizer.vocab_size})
 
 
+def _width(name: str, own: Config, target: int, preferred: int) -> int:
+    def gap(width: int) -> float:
+        return count_parameters(own.override({"model.d_hidden": width}), active=True) / target - 1
+
+    if abs(gap(preferred)) <= 0.01:
+        return preferred
+    if abs(off := gap(width := matched_width(own, target))) > 0.05:
+        _log.warning("no hidden width matches arm %r: it is %+.0f%% off in parameters", name, 100 * off)
+    return width
+
+
 def match_parameters(arms: Mapping[str, Arm], corpus: Corpus) -> dict[str, Arm]:
     matched = dict(arms)
     for name, arm in arms.items():
         if "model.d_hidden" not in arm.overrides:
             own, reference = (with_real_vocabulary(cfg, corpus) for cfg in (arm.config, arm.reference))
-            target = count_parameters(reference, active=True)
-            matched[name] = arm.changed(width := {"model.d_hidden": matched_width(own, target)})
-            if abs(gap := count_parameters(own.override(width), active=True) / target - 1) > 0.05:
-                _log.warning("no hidden width matches arm %r: it is %+.0f%% off in parameters", name, 100 * gap)
+            preferred = matched[arm.control or name].config.model.d_hidden
+            width = _width(name, own, count_parameters(reference, active=True), preferred)
+            matched[name] = arm.changed({"model.d_hidden": width})
     return matched
 
 # %% ../../nbs/08_experiments/11_fairness.ipynb #844b0afd

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ALPHA', 'MOST_SEEDS', 'POWER', 'mean_interval', 'paired_test', 'seeds_needed', 'direction', 'paired_differences',
-           'describe']
+           'number', 'describe']
 
 # %% ../../nbs/08_experiments/00_statistics.ipynb #adfd1ac3
 import bisect
@@ -115,17 +115,23 @@ def paired_differences(
     families = [table] if jointly or table.empty else [family for _, family in table.groupby("metric", sort=False)]
     return pd.concat(map(_judged, families))
 
-# %% ../../nbs/08_experiments/00_statistics.ipynb #4240e69e
+# %% ../../nbs/08_experiments/00_statistics.ipynb #b0a9ce53
+def number(value: float, sign: str = "") -> str:
+    style = ",.0f" if abs(value) >= 1000 else ".2g" if 0 < abs(value) < 1e-3 else ".4f"
+    return "" if math.isnan(value) else format(value, sign + style)
+
+
 def describe(row: Any) -> str:
     """A row of `paired_differences` as a sentence."""
-    pair, change = f"{row.arm} against {row.control}", f"{row.metric} {row.difference:+.4f}"
+    pair, change = f"{row.arm} against {row.control}", f"{row.metric} {number(row.difference, '+')}"
     if row.verdict == "diverged":
         return f"{pair}: no verdict, because {row.diverged} of their runs diverged or have no {row.metric}."
     if not row.pairs:
         return f"{pair} is inconclusive: they have no seed in common."
     if math.isnan(row.p):
         return f"{pair} is inconclusive: {change}, with no spread over seeds to judge it by."
-    evidence = f"95% interval {row.low:+.4f} to {row.high:+.4f}, Holm p = {row.p_holm:.2g}, {row.pairs} seeds"
+    interval = f"95% interval {number(row.low, '+')} to {number(row.high, '+')}"
+    evidence = f"{interval}, Holm p = {row.p_holm:.2g}, {row.pairs} seeds"
     evidence += f", {row.unpaired} unpaired left out" if row.unpaired else ""
     if row.verdict != "inconclusive":
         return f"{row.arm} is {row.verdict} than {row.control}: {change} ({evidence})."

@@ -5,43 +5,43 @@
 # %% auto #0
 __all__ = ['paper_table', 'csv_text', 'markdown', 'latex']
 
-# %% ../../nbs/08_experiments/01_tables.ipynb #ec510cee
+# %% ../../nbs/08_experiments/01_tables.ipynb #2e4a8257
 import re
 
 import pandas as pd
 
-from .statistics import mean_interval
+from .statistics import mean_interval, number
 
-# %% ../../nbs/08_experiments/01_tables.ipynb #da2578ae
+# %% ../../nbs/08_experiments/01_tables.ipynb #136b506f
 def _shown(value: float, style: str) -> str:
     return "" if pd.isna(value) else format(value, style)
 
 
 def _span(low: float, high: float) -> str:
-    return "" if pd.isna(low) else f"[{low:+.4f}, {high:+.4f}]"
+    return "" if pd.isna(low) else f"[{number(low, '+')}, {number(high, '+')}]"
 
 
 def _level(scores: pd.Series) -> str:
     if lost := int((~(scores.abs() < float("inf"))).sum()):
         return f"{lost} of {len(scores)} diverged"
     mean, low, _ = mean_interval(scores)
-    return f"{mean:.4f}" if pd.isna(low) else f"{mean:.4f} ± {mean - low:.4f}"
+    return number(mean) if pd.isna(low) else f"{number(mean)} ± {number(mean - low)}"
 
-# %% ../../nbs/08_experiments/01_tables.ipynb #47844b46
+# %% ../../nbs/08_experiments/01_tables.ipynb #0b1a05e0
 def paper_table(results: pd.DataFrame, differences: pd.DataFrame, metric: str = "loss") -> pd.DataFrame:
     """Each arm's `metric` and its row of `differences`, as text."""
     tests = {
         row.arm: {
             "against": row.control,
-            "difference": _shown(row.difference, "+.4f"),
-            "95% interval": _span(row.low, row.high),
-            "bootstrap": _span(row.bootstrap_low, row.bootstrap_high),
-            "effect size": _shown(row.effect_size, "+.2f"),
-            "p": _shown(row.p, ".2g"),
-            "Holm p": "" if pd.isna(row.p) else f"{row.p_holm:.2g}",
-            "Wilcoxon p": _shown(row.wilcoxon_p, ".2g"),
             "verdict": row.verdict,
+            "difference": number(row.difference, "+"),
+            "95% interval": _span(row.low, row.high),
+            "Holm p": "" if pd.isna(row.p) else f"{row.p_holm:.2g}",
+            "effect size": _shown(row.effect_size, "+.2f"),
             "seeds needed": _shown(row.seeds_needed, ","),
+            "p": _shown(row.p, ".2g"),
+            "Wilcoxon p": _shown(row.wilcoxon_p, ".2g"),
+            "bootstrap": _span(row.bootstrap_low, row.bootstrap_high),
         }
         for row in differences[differences.metric == metric].itertuples()
     }
@@ -64,12 +64,13 @@ def markdown(table: pd.DataFrame) -> str:
 
     return table.map(escaped).rename(columns=escaped).to_markdown(index=False, disable_numparse=True) + "\n"
 
-# %% ../../nbs/08_experiments/01_tables.ipynb #be51ba33
+# %% ../../nbs/08_experiments/01_tables.ipynb #9ed01abc
 _SYMBOLS = {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
 
 
 def latex(table: pd.DataFrame) -> str:
-    """A table of text as a LaTeX `tabular`."""
+    """A `paper_table` as a LaTeX `tabular`."""
+    table = table.drop(columns=["seeds needed", "p", "Wilcoxon p", "bootstrap"], errors="ignore")
 
     def cell(escaped: str) -> str:
         return "{" + " ".join(escaped.split()).translate(str.maketrans(_SYMBOLS)) + "}"

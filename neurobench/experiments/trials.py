@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['tuning_corpus', 'speed', 'trial', 'Trials', 'trials_in']
 
-# %% ../../nbs/08_experiments/07_trials.ipynb #67dde91a
+# %% ../../nbs/08_experiments/07_trials.ipynb #d2b6cbe2
 import copy
 import logging
 import shutil
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -81,7 +81,7 @@ def trial(cfg: Config, folder: str, name: str, corpus: str, tuning: bool, costs:
     scores = run.scores | {"tokens_per_second": speed(run)} | (_costs(run) if costs else {})
     return {"status": "finished", "scores": scores, "curve": curve}
 
-# %% ../../nbs/08_experiments/07_trials.ipynb #f07660c1
+# %% ../../nbs/08_experiments/07_trials.ipynb #d911ac16
 class Trials:
     def __init__(self, folder: Path, pool: Pool, progress: bool) -> None:
         self.folder, self.pool, self.journal = folder, pool, Journal(folder / "trials.jsonl")
@@ -125,3 +125,5 @@ def trials_in(folder: Path, configs: Sequence[Config], spreading: Spreading, pro
     """Trials on workers that last as long as the block."""
     with closing(Pool(configs, spreading)) as pool, (trials := Trials(folder, pool, progress)).bar:
         yield trials
+    with suppress(OSError):  # there is none, or it holds an interrupted run
+        (folder / "scratch").rmdir()

@@ -38,7 +38,7 @@ from ..runs.origin import origin_of
 from ..runs.writer import bank_source, identity, locked
 from ..trainer.loggers import extra_loggers
 
-# %% ../../nbs/08_experiments/26_tune.ipynb #6dfb981d
+# %% ../../nbs/08_experiments/26_tune.ipynb #2655ecb7
 Fitness = Callable[[Config], float]
 
 
@@ -50,6 +50,7 @@ def _described(
     if isinstance(scorer, Corpus):
         sources["data"] = scorer.fingerprint
     else:
+        sources["data"] = digest(cfg.data.flat())
         with suppress(OSError, TypeError):  # typed at a prompt, or not a plain function
             sources["objective"] = digest(inspect.getsource(scorer))
     return {"config": cfg.nested(), "stages": ranges, "options": options.model_dump(), "sources": sources}
@@ -61,7 +62,7 @@ def _identity(record: Mapping[str, Any]) -> dict[str, Any]:
     options = {key: value for key, value in Searching(**record["options"]).flat().items() if roles[key].affects_result}
     order = [[name, *space.items()] for name, space in record["stages"].items()]
     own = {"the space": digest(order)[:8], "the objective's source": sources.get("objective", "")[:8]}
-    return identity(cfg, sources.get("data", ""), sources["bank"], sources["parent"]) | options | own
+    return identity(cfg, sources["data"], sources["bank"], sources["parent"]) | options | own
 
 
 def _claim(folder: Path, record: Mapping[str, Any]) -> str:

@@ -100,10 +100,11 @@ def work() -> None:
         sys.stdout.flush()
         print(json.dumps(outcome), file=answers, flush=True)
 
-# %% ../../nbs/08_experiments/04_worker.ipynb #8ea01be0
+# %% ../../nbs/08_experiments/04_worker.ipynb #8078ca06
 class Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "WORLD_SIZE": "1", **environment}
+        path = os.pathsep.join(map(str, sys.path))
+        self.environment = os.environ | {"PYTHONPATH": path, "WORLD_SIZE": "1", **environment}
         self.process: Any = None
         self.stopped = False
 

@@ -15,7 +15,7 @@ from ..errors import NeurobenchError
 from .train import TrainJob
 from ..registry.settings import setting
 
-# %% ../../nbs/11_interface/01b_compare_job.ipynb #d1b5aefd
+# %% ../../nbs/11_interface/01b_compare_job.ipynb #b4bb089b
 _TABLES = ["results", "curves", "differences", "sweep", "scaling"]
 _OUTPUTS = ["report.html", "results.jsonl", "table.md", "table.tex", "figures", *(f"{name}.csv" for name in _TABLES)]
 
@@ -34,7 +34,7 @@ class CompareJob(TrainJob, Spreading):
         cfg = super().config()
         design(cfg, self.arms, self.baseline, self.sizes), seed_list(cfg, self.seeds)
         match_list(self.match), rate_list(cfg, self.lrs), evaluation_settings(self.evaluate)
-        taken = [name for name in ("config.json", *_OUTPUTS) if (self.folder / name).exists()]
+        taken = [name for name in ("config.json", "timing.json", *_OUTPUTS) if (self.folder / name).exists()]
         if taken and not (self.folder / "study.json").exists():
             raise NeurobenchError(f"{self.folder} has a {taken[0]} that is no comparison's; choose another folder")
         return cfg

@@ -90,12 +90,12 @@ def selectivity(study: Study) -> Section | None:
     )
     return section("Selectivity", text, figure)
 
-# %% ../../nbs/10_reports/02_neurons.ipynb #0775b21f
+# %% ../../nbs/10_reports/02_neurons.ipynb #d93eee0b
 def samples(study: Study) -> Section | None:
     quotes = []
     for arm, run in _representatives(study).items():
         ids = _held_out_ids(run, min(12, run.config.model.context // 4))
-        quotes.append((arm, run.generate(run.tokenizer.decode(ids).strip("\ufffd"), seed=0)))
+        quotes.append((arm, run.generate(run.tokenizer.decode(ids).strip("\ufffd"), 120, seed=0)))
     text = "The first few tokens are from the held-out text; temperature 0.8, top-k 50, top-p 0.9."
     return section("Samples", text, quotes=quotes) if quotes else None
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Section', 'section', 'Report']
 
-# %% ../../nbs/10_reports/00_page.ipynb #66e883c2
+# %% ../../nbs/10_reports/00_page.ipynb #cf9a957b
 import base64
 import io
 from collections.abc import Mapping, Sequence
@@ -16,10 +16,11 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..experiments.statistics import number
 from ..runs.files import safe_name, staged, write_text
 from ..runs.writer import locked
 
-# %% ../../nbs/10_reports/00_page.ipynb #70dc12d0
+# %% ../../nbs/10_reports/00_page.ipynb #6358f751
 _TEMPLATES = jinja2.Environment(autoescape=True, trim_blocks=True)
 _SECTION = _TEMPLATES.from_string("""<section><h2>{{ title }}</h2>
 {% for finding in findings %}<p><strong>{{ finding }}</strong></p>{% endfor %}
@@ -37,21 +38,17 @@ _PAGE = _TEMPLATES.from_string("""<!doctype html>
 body { font: 15px/1.55 system-ui, sans-serif; color: #1d2430; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #dde2ea } h3 { margin-bottom: .2rem; font-size: 1rem }
 img { max-width: 100% } pre { background: #f4f6f9; padding: .6rem .8rem; margin: 0 } strong { font-weight: 600 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .8rem 0 }
-th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #dde2ea }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .8rem 0; font-size: 13px }
+td { white-space: nowrap } th, td { padding: .25rem .55rem; text-align: right; border-bottom: 1px solid #dde2ea }
 th:first-child, td:first-child { text-align: left }
 </style></head><body><h1>{{ title }}</h1>
 {% for section in sections %}{{ section | safe }}{% endfor %}
 </body></html>""")
 
-# %% ../../nbs/10_reports/00_page.ipynb #d3323f16
+# %% ../../nbs/10_reports/00_page.ipynb #8ca233dd
 def _png(figure: Figure) -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
     return base64.b64encode(buffer.getvalue()).decode()
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4f}"
 
 
 class Section(str):
@@ -78,7 +75,7 @@ def section(
     html = (
         None
         if table is None
-        else table.to_html(index=False, border=0, na_rep="–", float_format=_number, justify="right")
+        else table.to_html(index=False, border=0, na_rep="–", float_format=number, justify="right")
     )
     image = {"image": _png(figure), "width": round(96 * figure.get_figwidth())} if figure else {}
     part = Section(_SECTION.render(title=title, text=text, table=html, findings=findings, quotes=quotes, **image))

@@ -47,7 +47,7 @@ def gate(search: Search) -> Section | None:
     idle = table.parameter[table.verdict == "no effect"]
     return section("Sanity gate", text, table=table, findings=[f"No effect: {', '.join(idle)}."] if len(idle) else [])
 
-# %% ../../nbs/10_reports/03_search.ipynb #2d44e875
+# %% ../../nbs/10_reports/03_search.ipynb #798b77b8
 _CAPTIONS = {
     "convergence": "Fitness less the luck of each generation's seeds, and the widest spread of the distribution.",
     "parameters": "Candidates over each parameter's range. The line is the distribution's centre; dotted, the default.",
@@ -67,6 +67,7 @@ def details(search: Search) -> Section:
     history = search.history
     counts = pd.crosstab(history.stage, history.status)
     table = pd.DataFrame(search.result["stages"]).drop(columns="best").join(counts, on="stage")
+    table = table.rename(columns={"ended_by": "ended by"})
     text = f"Each stage's runs, and what became of its candidates. {time_spent(search.timing)}"
     quotes = [("Options", as_words(search.record["options"])), ("Defaults", as_words(search.defaults.flat()))]
     return section("Runs", text, table=table, quotes=quotes)
