@@ -65,33 +65,36 @@ def spike(run: nb.Run, control: nb.Run) -> float:
 
 
 @torch.no_grad()
-def moves(run: nb.Run, layer: int, events: list[Event], **settings: object) -> torch.Tensor:
-    """The change in a held-out batch's logits at each step of `events`, one after the other, with no training."""
+def moves(run: nb.Run, layer: int, events: list[Event], logits: bool, **settings: object) -> torch.Tensor:
+    """The change in a bank's output, or in the logits, on a held-out batch at each step of `events`."""
     model = nb.build_model(run.config.override({"moe": settings})).eval()
     model.load_state_dict(run.model().state_dict())
     bank, end = model.blocks[layer].bank, StepEnd(0, torch.zeros(()), {}, {}, [])
-    ids, logits = next(held_out_batches(run.corpus(), run.config)).ids, []
-    for event in [None, *events]:
+    ids, outputs = next(held_out_batches(run.corpus(), run.config)).ids, []
+    while bank.lineage.left:  # a round that began at the run's last step
+        bank.ease(end)
+    (model if logits else bank).register_forward_hook(lambda _module, _inputs, output: outputs.append(output[0]))
+    model(ids)
+    for event in events:
         bank.lineage.step += 1
-        bank.begin([event], end) if event else None
+        bank.begin([event], end)
         while bank.lineage.left:
             bank.ease(end)
-            logits += [model(ids)[0]] if event else []
-        logits = logits or [model(ids)[0]]
-    return torch.stack(logits).diff(dim=0).flatten(1)
+            model(ids)
+    return torch.stack(outputs).diff(dim=0).flatten(1)
 
 
-def jolts(run: nb.Run, layer: int) -> dict[str, float]:
-    """How far events move the logits: the largest change if routing is dense, else as a share of a plain clone's."""
+def jolts(run: nb.Run, layer: int, logits: bool) -> dict[str, float]:
+    """The largest step of an event: its size if routing is dense, else as a share of a plain clone's."""
     first, second, *_ = live = run.model().blocks[layer].bank.lineage.live
     split, merge = Event("split", first, free := min({*range(8)} - {*live})), Event("merge", first, second)
     twins = [split, Event("merge", free, first, share=0.5)]
-    found = {"dense": moves(run, layer, twins, top_k=0, split_noise=0, splitmerge_ramp=1).abs().max()}
-    clone = moves(run, layer, [split], sm_function_preserving=False)
+    found = {"dense": moves(run, layer, twins, logits, top_k=0, split_noise=0, splitmerge_ramp=1).abs().max()}
+    clone = moves(run, layer, [split], logits, sm_function_preserving=False)
     for event in (split, merge):
-        steps = moves(run, layer, [event])
+        steps = moves(run, layer, [event], logits)
         found[f"{event.kind}, norm"] = steps.norm(dim=1).max() / clone.norm()
-        found[f"{event.kind}, largest logit"] = steps.abs().max() / clone.abs().max()
+        found[f"{event.kind}, largest entry"] = steps.abs().max() / clone.abs().max()
     return {name: float(value) for name, value in found.items()}
 
 
@@ -112,7 +115,9 @@ def lifecycle(cfg: nb.Config, out: Path) -> None:
             print(f"{arm}: {counts}, first at step {log.step.min()}, spike {spikes}")
         if start == 2:
             grown = [run for (arm, _), run in study.runs.items() if arm == "default"]
-            print(pd.DataFrame([jolts(run, layer) for run in grown for layer in (0, 1)]).agg(["median", "max"]).T)
+            for layers, logits in (([0, 1], False), ([1], True), ([0], True)):
+                table = pd.DataFrame([jolts(run, layer, logits) for run in grown for layer in layers])
+                print(f"events in layers {layers}, logits={logits}", table.agg(["median", "max"]).T, sep="\n")
         changes = [run.metrics.loss.iloc[100:].diff().std() for (arm, _), run in study.runs.items() if arm == "fixed"]
         print(f"standard deviation of the loss's change from batch to batch: {pd.Series(changes).mean():.3f}")
 

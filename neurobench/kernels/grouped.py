@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['reference_product', 'grouped_product', 'grouped_outer', 'grouped']
 
-# %% ../../nbs/02_kernels/31_grouped.ipynb #aeb5fbf5
+# %% ../../nbs/02_kernels/31_grouped.ipynb #576dac43
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from .backends import backend_for, empty, implementation, operator
+from .products import batched_product, product, weight_gradient
+from .routing import is_narrow
 
 # %% ../../nbs/02_kernels/31_grouped.ipynb #00090f84
 def reference_product(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
@@ -21,7 +23,16 @@ def reference_product(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     owned = (offsets[:-1, None] <= index) & (index < offsets[1:, None])
     return (rows @ weights.to(rows.dtype).mT).masked_fill(~owned[..., None], 0).sum(0, dtype=rows.dtype)
 
-# %% ../../nbs/02_kernels/31_grouped.ipynb #b281ccb8
+# %% ../../nbs/02_kernels/31_grouped.ipynb #fb64620f
+def _multiply(rows: Tensor, weight: Tensor, out: Tensor) -> None:
+    if is_narrow(rows.dtype, min(weight.shape)):
+        batched_product(rows[None], weight.T[None], out[None])
+    elif rows.dtype == torch.float32:
+        out.copy_(product(rows, weight))
+    else:
+        torch.mm(rows, weight.to(rows.dtype).T, out=out)
+
+
 def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
     return ((slot, slice(start, end)) for slot, (start, end) in enumerate(pairwise(offsets.tolist())) if end > start)
 
@@ -33,7 +44,7 @@ def grouped_product(rows: Tensor, weights: Tensor, offsets: Tensor, backend: str
         implementation(backend).grouped_forward(rows, weights.to(rows.dtype), offsets, output)
         return output
     for slot, group in _groups(offsets):
-        torch.mm(rows[group], weights[slot].to(rows.dtype).T, out=output[group])
+        _multiply(rows[group], weights[slot], output[group])
     output[int(offsets[-1]) :] = 0
     return output
 
@@ -47,7 +58,10 @@ def grouped_outer(grad: Tensor, rows: Tensor, weights: Tensor, offsets: Tensor, 
         return output
     groups = dict(_groups(offsets))
     for slot in range(len(weights)):
-        output[slot] = grad[groups[slot]].T @ rows[groups[slot]] if slot in groups else 0
+        if (group := groups.get(slot)) and is_narrow(rows.dtype, min(weights.shape[1:])):
+            batched_product(grad[None, group].mT, rows[None, group], output[None, slot])
+        else:
+            output[slot] = weight_gradient(grad[group], rows[group]) if group else 0
     return output
 
 # %% ../../nbs/02_kernels/31_grouped.ipynb #e4d28aae

@@ -14,7 +14,7 @@ from pydantic import model_validator
 from .settings import Settings, setting
 from .synapses import HebbianSettings
 
-# %% ../../nbs/00_core/02b_expert_settings.ipynb #f994d269
+# %% ../../nbs/00_core/02b_expert_settings.ipynb #ac7927de
 _COUNT: dict[str, Any] = {"ge": 1, "le": 1024}
 _SNARE = {"moe.router": ["snare"]}
 
@@ -32,7 +32,7 @@ class RoutingSettings(Settings):
         "linear",
         "Experts are scored by a dot product, by matching codes, or in a tree",
         off="linear",
-        on="snare",
+        on=("snare", "ultrametric"),
     )
     code_dim: int = setting(16, "Numbers in a cargo code", ge=1, le=4096, requires=_SNARE)
     mismatch_penalty: float = setting(2.0, "Cost of a mismatch, against a match's gain", ge=0, le=100, requires=_SNARE)

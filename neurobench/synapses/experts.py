@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blended', 'Slots', 'Experts']
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #af0332a0
+# %% ../../nbs/03_synapses/13_experts.ipynb #33c77104
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.sections import ModelConfig
+from ..kernels.activation import activate
 from ..kernels.noise import dropout
 from ..kernels.routing import Plan, collect, of_pairs, of_rows, sort_tokens, spread
 from ..members.base import Output, Span, State
@@ -29,7 +30,7 @@ from .routers import ROUTERS, Routing, crowding, imbalance, route
 def blended(before: Routing, after: Routing, blend: Tensor) -> Routing:
     return Routing(before.gates.lerp(after.gates, blend), before.chosen | after.chosen, after.probabilities)
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #491beea3
+# %% ../../nbs/03_synapses/13_experts.ipynb #7a39bc0b
 class Slots(Bank):
     Settings = MoeSettings
     settings: MoeSettings
@@ -40,8 +41,8 @@ class Slots(Bank):
     def __init__(self, shape: ModelConfig, settings: MoeSettings) -> None:
         super().__init__(shape, settings)
         slots, first, used = settings.slots, settings.num_experts, settings.top_k or settings.num_experts
-        width, parts = -(-shape.d_hidden // used), 2 if settings.expert == "swiglu" else 1
-        self.up = Stack(slots, first, used, shape.d_model, parts * width, shape.init_std)
+        width, self.parts = -(-shape.d_hidden // used), 2 if settings.expert == "swiglu" else 1
+        self.up = Stack(slots, first, used, shape.d_model, self.parts * width, shape.init_std)
         self.down = Stack(slots, first, used, width, shape.d_model, shape.init_std)
         self.router = ROUTERS[settings.router](shape, settings)
         self.metabolism, self.lineage = Metabolism(shape.d_model, settings), Lineage(first)
@@ -68,7 +69,7 @@ class Slots(Bank):
         pairs = F.pad(values[:, None], (0, 1), value=1)
         return {f"mean/{name}": pair for name, pair in zip([*vitals, *whole], pairs, strict=True)}
 
-# %% ../../nbs/03_synapses/13_experts.ipynb #b06a5bff
+# %% ../../nbs/03_synapses/13_experts.ipynb #6ec78735
 class Experts(Slots):
     def _sized_for(self, x: Tensor) -> tuple[Sequence[int], bool]:
         """The slots that may be in use, and whether an event may be under way."""
@@ -82,16 +83,11 @@ class Experts(Slots):
         return blended(route(scores, bias[0], self.alive[0], self.settings), after, self.blend) if easing else after
 
     def _neurons(self, rows: Tensor, plan: Plan, like: Tensor) -> Tensor:
-        hidden = self.up(rows, plan.offsets)
-        if self.settings.expert == "swiglu":
-            gate, value = hidden.chunk(2, 1)
-            hidden = F.silu(gate) * value
-        else:
-            hidden = hidden.relu().square().to(rows.dtype)
-        if any(tap.wants("hidden") for _, tap in self.taps):
-            shown = self.signal("hidden", of_pairs(hidden, plan).view(*like.shape[:2], -1))
-            hidden = of_rows(shown.reshape(*plan.place.shape, -1), plan)
-        return dropout(hidden, self.dropout)
+        projected = self.up(rows, plan.offsets)
+        if not self.watched("hidden"):
+            return activate(projected, self.parts, self.dropout).to(rows.dtype)
+        shown = self.signal("hidden", of_pairs(activate(projected, self.parts), plan).view(*like.shape[:2], -1))
+        return dropout(of_rows(shown.reshape(*plan.place.shape, -1), plan), self.dropout).to(rows.dtype)
 
     def forward(self, x: Tensor, state: State, span: Span) -> Output:
         settings, device, (slots, easing) = self.settings, x.device.type, self._sized_for(x)
