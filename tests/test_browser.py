@@ -261,6 +261,26 @@ def test_saved_panels_and_reports_work_with_no_network(page, run, tmp_path):
     assert all(url.startswith("file:") for url in requested)
 
 
+def test_the_synapse_view_follows_the_cursor_and_shows_the_traces_numbers(notebook, page, tiny, folder, tmp_path):
+    bio = nb.train(tiny.override({"model.attention": "synaptic"}), folder / "bio", progress=False)
+    traced = nb.trace(bio, prompt := "Ada had a ball at the barn.")
+
+    def check(panel, layer, head, query):
+        panel.get_by_label("layer").select_option(str(layer))
+        expect(panel).to_have_attribute("data-drawn", f"{layer}/state")
+        panel.get_by_label("head").select_option(str(head))
+        panel.get_by_label("cursor").fill(str(query))
+        lag = int(traced[layer, "attention_rested"][query, head].argmax())
+        numbers = [f"{traced[layer, name][query, head, lag]:.3g}" for name in ("rrp", "attention", "attention_rested")]
+        shown = "key {} .*: pool {}, attention {}, without fatigue {}$".format(query - lag, *numbers)
+        expect(panel.locator(".strongest")).to_have_text(re.compile(shown))
+
+    live = notebook(f"nb.explore('bio', {prompt!r})")
+    check(live, 0, 0, 9), check(live, 1, 1, 22)
+    page.goto(nb.explore(bio, prompt).save(tmp_path / "bio.html").as_uri())
+    check(page.locator(".neurobench"), 1, 1, 20)
+
+
 def test_the_panel_benchmark_runs(browser, tmp_path):
     result = cli("bench", "panel", "--small", "--out", tmp_path / "figures.json")
     assert result.returncode == 0, result.stderr

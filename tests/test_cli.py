@@ -8,6 +8,7 @@ import pytest
 from helpers import PLUGIN, ROOT, TINY, assert_same_bits, cli, command, contents, wait_for, words
 
 import neurobench as nb
+from neurobench.bench.suite import BENCHMARKS, BY_NAME, run_benchmarks
 
 
 @pytest.fixture
@@ -169,7 +170,15 @@ def test_training_needs_no_jupyter_plotting_or_datasets(settings, tmp_path):
 
 
 def test_every_benchmark_runs(tmp_path):
-    result = cli("bench", "--small", "--device", "cpu", "--out", tmp_path / "figures.json")
+    (tmp_path / "tinyshakespeare.txt").write_text("To be, or not to be. " * 400)
+
+    names = [name for name in BENCHMARKS | BY_NAME if name not in ("panel", "corpus")]
+    result = cli("bench", *names, "--small", "--device", "cpu", "--out", tmp_path / "figures.json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     _machine, *tables = json.loads((tmp_path / "figures.json").read_text()).values()
-    assert len(tables) >= 4 and all(len(rows) > 1 and all(row["ms"] > 0 for row in rows) for rows in tables)
+    assert len(tables) >= len(names) and all(len(rows) > 1 for rows in tables)
+    assert all(row.get("ms", row.get("ms, quick")) > 0 for rows in tables for row in rows)
+    _, (_, rows) = run_benchmarks(["scan"], "cpu", small=True, against=tmp_path / "figures.json")
+    assert [row["times saved"] for row in rows] == [
+        row["ms"] / then["ms"] for row, then in zip(rows, tables[0], strict=True)
+    ]

@@ -35,6 +35,16 @@ def test_contracts(bank):
     assert len(nb.check_bank(bank, {"train.device": "cuda", "train.precision": "fp32"})) == len(checks.CONTRACTS)
 
 
+@pytest.mark.parametrize("contract", [checks.streams, checks.resets, checks.checkpoints, checks.backends_agree])
+@pytest.mark.parametrize(("bank", "attention"), [("hebbian", "synaptic"), ("moe", "simplicial")])
+def test_contracts_of_the_synapses(bank, attention, contract):
+    contract(
+        nb.Config.load(
+            "quick", checks.SMALL | {"model.bank": bank, "model.attention": attention, "train.device": "cuda"}
+        )
+    )
+
+
 def test_offsets_past_32_bits():
     if torch.cuda.mem_get_info()[0] < 8e9:
         pytest.skip("needs 8 GB free")

@@ -1,12 +1,16 @@
 """What the GPU path needs of the model and the trainer, as far as a CPU can show it."""
 
+from itertools import product
+
 import pytest
 import torch
 from helpers import assert_near, assert_same_bits
+from test_synapses import ALL_OPTIONS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import neurobench as nb
 from neurobench.checks import SMALL, perturbed_model
+from neurobench.config.presets import BIO
 from neurobench.kernels import attend, flex
 from neurobench.model.sampling import Decoder
 from neurobench.registry.names import banks
@@ -40,8 +44,9 @@ class HostReads(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("bank", list(banks))
+@pytest.mark.parametrize(
+    ("bank", "options"), [*product(banks, OPTIONS), ("hebbian", OPTIONS[1] | BIO | ALL_OPTIONS)], ids=str
+)
 def test_a_step_reads_nothing_on_the_host(bank, options):
     cfg = config(options | {"model.bank": bank})
     learner = Learner(nb.build_model(cfg), cfg, World(torch.device("cpu")))
@@ -55,8 +60,15 @@ def test_a_step_reads_nothing_on_the_host(bank, options):
         assert reads.seen, "the spy works"
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("bank", ["selective", "memoryless", "swiglu"])
+@pytest.mark.parametrize(
+    ("bank", "options"),
+    [
+        *zip(["selective", "memoryless", "swiglu"], OPTIONS, strict=True),
+        ("selective", OPTIONS[1]),
+        ("hebbian", OPTIONS[1] | BIO | ALL_OPTIONS),
+    ],
+    ids=range(5),
+)
 def test_the_objective_compiles_with_no_graph_break(bank, options):
     torch.compiler.reset()
     cfg = config(options | {"model.bank": bank, "model.n_layers": 1})
@@ -102,9 +114,10 @@ def test_training_through_a_graph_gives_the_same_bits(tiny, tmp_path, monkeypatc
     assert Replayer.replays == 8
 
 
-def test_decoding_settles_into_a_graph_at_once_and_gives_the_same_logits(monkeypatch):
+@pytest.mark.parametrize("options", [{}, BIO | ALL_OPTIONS], ids=["selective", "bio"])
+def test_decoding_settles_into_a_graph_at_once_and_gives_the_same_logits(options, monkeypatch):
     monkeypatch.setattr(Replayer, "replays", 0)
-    model, ids = perturbed_model(config({})), IDS[0, 0, :30].tolist()
+    model, ids = perturbed_model(config(options)), IDS[0, 0, :30].tolist()
     decoder = Decoder(model, Replayer())
     logits = [decoder.feed(ids[:2]), *(decoder.feed([token]) for token in ids[2:])]
     assert_near(torch.stack(logits), model(torch.tensor([ids]))[0][0, 1:], 1e-5)

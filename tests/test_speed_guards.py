@@ -46,8 +46,10 @@ def test_each_preset_keeps_no_more_for_backward_than_its_kernels_need(preset):
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     floats_per_token = sum(kept.values()) / 4 / hidden.shape[1]
-    bank = 5.1 * shape.d_hidden if preset != "bio" else 3.1 * shape.d_hidden + 6 * shape.d_model
-    assert 2 * shape.d_hidden < floats_per_token <= bank + (3.1 if preset == "memory" else 10.5) * shape.d_model
+    # Four projections, the output and a state now and then; for `bio`, one projection and the joined matrix.
+    for_each_neuron, for_each_channel = {"bio": (3.1, 18), "memory": (5.25, 3)}.get(preset, (5.25, 10))
+    budget = for_each_neuron * shape.d_hidden + for_each_channel * shape.d_model
+    assert 0.9 * budget < floats_per_token <= budget
 
 
 @pytest.mark.skipif(not products._ONEDNN, reason="this processor has no AVX-512")

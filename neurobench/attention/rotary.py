@@ -5,13 +5,11 @@
 # %% auto #0
 __all__ = ['Rotary']
 
-# %% ../../nbs/03_blocks/06_rotary.ipynb #21fbc525
+# %% ../../nbs/03_blocks/06_rotary.ipynb #d3341106
 import math
 
 import torch
 from torch import Tensor, nn
-
-from ..kernels.rotation import rotate as rotate
 
 # %% ../../nbs/03_blocks/06_rotary.ipynb #e2f6881d
 _TURN = 2**32
