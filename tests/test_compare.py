@@ -12,6 +12,7 @@ from neurobench.config.arms import design
 from neurobench.config.mechanisms import mechanisms
 from neurobench.config.presets import BIO
 from neurobench.experiments import trials
+from neurobench.experiments.fairness import match_parameters
 from neurobench.experiments.reading import analyse, read_results
 from neurobench.neurons.feedforward import ReLU2
 from neurobench.reports import neurons, outcome
@@ -148,6 +149,12 @@ def test_matching_by_flops_and_by_time(tiny, tmp_path):
     own, slower = (row["scores"]["tokens_per_second"] for row in trials.Journal(tmp_path / "trials.jsonl").rows[2:4])
     assert (same.steps, deep.steps) == (12, max(1, round(12 * slower / own)))
     assert compare(tiny, arms, 1, tmp_path, match="time").results.equals(timed.results)
+
+
+def test_an_arm_of_nearly_its_controls_size_keeps_that_width(tiny):
+    arms = design(tiny.override({"model.d_model": 64}), "ablation,learnable_kinetics,reversible")
+    widths = {name: arm.config.model.d_hidden for name, arm in match_parameters(arms, nb.prepare(tiny)).items()}
+    assert widths.pop("bio") < widths["plain"] and len(set(widths.values())) == 1
 
 
 def test_evaluations_are_tested_where_both_arms_have_them(tiny, tmp_path):
