@@ -1,11 +1,11 @@
-//! The routing kernels' part of `neurobench._core`.
+//! The expert kernels' part of `neurobench._core`.
 
 use crate::python::{Either, with_element};
-use crate::routing;
+use crate::routing::{self, grouped};
 use crate::vector::Bf16;
 use numpy::{
-    PyArrayDescrMethods, PyReadonlyArray1 as In1, PyReadonlyArray2 as In2, PyReadwriteArray1 as Out1,
-    PyReadwriteArray2 as Out2, PyUntypedArrayMethods,
+    PyArrayDescrMethods, PyReadonlyArray1 as In1, PyReadonlyArray2 as In2, PyReadonlyArray3 as In3,
+    PyReadwriteArray1 as Out1, PyReadwriteArray2 as Out2, PyReadwriteArray3 as Out3, PyUntypedArrayMethods,
 };
 use pyo3::prelude::*;
 
@@ -81,7 +81,37 @@ fn route_dots(
     })
 }
 
+#[pyfunction]
+fn grouped_forward(
+    py: Python,
+    rows: In2<f32>,
+    weights: In3<f32>,
+    offsets: In1<i64>,
+    mut output: Out2<f32>,
+    threads: usize,
+) {
+    let (rows, weights, offsets, output) =
+        (rows.as_array(), weights.as_array(), offsets.as_array(), output.as_array_mut());
+    py.detach(|| grouped::forward(rows, weights, offsets, output, threads));
+}
+
+#[pyfunction]
+fn grouped_backward(
+    py: Python,
+    grad: In2<f32>,
+    rows: In2<f32>,
+    offsets: In1<i64>,
+    mut output: Out3<f32>,
+    threads: usize,
+) {
+    let (grad, rows, offsets, output) =
+        (grad.as_array(), rows.as_array(), offsets.as_array(), output.as_array_mut());
+    py.detach(|| grouped::backward(grad, rows, offsets, output, threads));
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(grouped_forward, module)?)?;
+    module.add_function(wrap_pyfunction!(grouped_backward, module)?)?;
     module.add_function(wrap_pyfunction!(route_choose, module)?)?;
     module.add_function(wrap_pyfunction!(route_sort, module)?)?;
     module.add_function(wrap_pyfunction!(route_spread, module)?)?;

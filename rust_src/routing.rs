@@ -3,6 +3,8 @@
 //! A *pair* is a token and one of its experts, numbered `token * slots + slot`. `place` gives each pair's row in
 //! expert order and `source` each row's pair; both are -1 where there is none.
 
+pub mod grouped;
+
 use crate::parallel::{Tiling, for_each};
 use crate::vector::{Element, LANES, load, row, row_mut, splat, store};
 use fearless_simd::{Level, dispatch, prelude::*};
