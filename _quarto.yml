@@ -11,7 +11,6 @@ website:
   sidebar:
     style: docked
     search: true
-    collapse-level: 1
 
 format:
   html:

@@ -68,7 +68,7 @@ def _appendix(record: Record, folders: set[Path]) -> list[str]:
         f"## Provenance\n\n{table(provenance)}",
     ]
 
-# %% ../../nbs/14_site/02_filing.ipynb #3a7acf71
+# %% ../../nbs/14_site/02_filing.ipynb #dafe845a
 def _code_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
     source = "#| echo: false\n#| eval: false\n" + "".join(cell["source"])
     outputs = [output for output in cell["outputs"] if "data" in output]
@@ -77,8 +77,10 @@ def _code_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
 
 def _first_finding(record: Record) -> str:
     shown = (output.get("data", {}).get("text/html", "") for cell in record.cells for output in cell.get("outputs", []))
-    found = re.search("<p><strong>(.*?)</strong>", "".join(map("".join, shown)))
-    return html.unescape(found[1]) if found else f"The results of a job: {record.job}."
+    found = re.search("<p><strong>(.*?)</strong>", "".join(next(filter(None, shown), "")))
+    return (
+        html.unescape(found[1]) if found else f"The results of the {record.job} job in {record.folder.resolve().name}."
+    )
 
 
 def _notebook(record: Record, title: str, summary: str | None) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def _notebook(record: Record, title: str, summary: str | None) -> dict[str, Any]
     kernel = {"display_name": "python3", "language": "python", "name": "python3"}
     return {"cells": cells, "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5}
 
-# %% ../../nbs/14_site/02_filing.ipynb #06b03c7f
+# %% ../../nbs/14_site/02_filing.ipynb #d1a05df0
 def file_job(
     folder: Path,
     title: str | None = None,
@@ -108,7 +110,7 @@ def file_job(
     """File the finished job in `folder` as a page of `lab`, and return the page."""
     record, lab = read_record(folder.expanduser(), notebook), (lab or default_lab()).expanduser()
     title = " ".join((title or "").split()) or record.folder.resolve().name
-    name = safe_name(title).strip("_").lower() or record.job
+    name = safe_name(title).replace("_", "-").strip("-").lower() or record.job
     text = json.dumps(_notebook(record, title, summary), indent=1, ensure_ascii=False, sort_keys=True) + "\n"
     page = lab / f"{record.ended:%Y-%m-%d}-{name}.ipynb"
     with locked(lab):

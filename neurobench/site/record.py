@@ -23,7 +23,7 @@ from ..jobs.parameters import NOTEBOOKS
 from ..runs.files import read_json
 from ..runs.folder import RunFolder
 
-# %% ../../nbs/14_site/01_record.ipynb #8a82978f
+# %% ../../nbs/14_site/01_record.ipynb #681b5231
 def _runs(job: str, folder: Path) -> list[tuple[str, RunFolder]]:
     """Each run, under the name of its arm."""
     if job == "train":
@@ -32,8 +32,11 @@ def _runs(job: str, folder: Path) -> list[tuple[str, RunFolder]]:
     if job == "evaluate":
         scored = Path(read_json(folder / "evaluation.json")["request"]["run"])
         return [("", RunFolder(scored))] if scored.exists() else []
-    rows = read_json(folder / ("result.json" if job == "tune" else "study.json"))["runs"]
-    return [(row["arm"], RunFolder(folder / row["folder"])) for row in rows if row.get("folder")]
+    if job == "tune":  # the final test; the winners of smaller budgets may lie beside it
+        best = read_json(folder / "result.json")["stages"][-1]["best"]
+        tested = [(arm, RunFolder(path)) for arm in ("defaults", "winner") for path in sorted(folder.glob(f"{arm}-*"))]
+        return [(arm, run) for arm, run in tested if arm == "defaults" or best.items() <= run.config.flat().items()]
+    return [(row["arm"], RunFolder(folder / row["folder"])) for row in read_json(folder / "study.json")["runs"]]
 
 # %% ../../nbs/14_site/01_record.ipynb #7e472324
 @dataclass(frozen=True)

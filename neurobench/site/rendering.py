@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Site', 'render']
 
-# %% ../../nbs/14_site/07_rendering.ipynb #d4a886ec
+# %% ../../nbs/14_site/07_rendering.ipynb #44d289a8
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -53,28 +54,41 @@ class Site:
 
         return relink(text, move)
 
-# %% ../../nbs/14_site/07_rendering.ipynb #4502d92d
+# %% ../../nbs/14_site/07_rendering.ipynb #e905cf76
 _STATIC = files("neurobench.site") / "static"
+
+
+_ESCAPED = re.compile(r"&#\d+;")
+
+
+def _markdown(page: Page) -> str:
+    title, summary = (_ESCAPED.sub(lambda found: page.held(found[0]), text) for text in (page.title, page.summary))
+    header = json.dumps({"title": title, "subtitle": summary or None, **page.options}, ensure_ascii=False)
+    return f"---\n{header}\n---\n\n{page.body}\n".replace("{{<", page.held("{{&lt;"))
 
 
 def _stage(site: Site, folder: Path) -> None:
     for file in _STATIC.iterdir():
         (folder / file.name).write_bytes(file.read_bytes())
     for place, page in site.pages.items():
-        header = {"title": page.title, "subtitle": page.summary or None, **page.options}
-        text = f"---\n{json.dumps(header, ensure_ascii=False)}\n---\n\n{page.body}\n"
         (folder / place).parent.mkdir(parents=True, exist_ok=True)
-        (folder / place).write_text(text.replace("{{<", page.held("{{&lt;")), encoding="utf-8")
-    contents = {"website": {"title": site.title, "sidebar": {"contents": site.sidebar}}}
+        (folder / place).write_text(_markdown(page), encoding="utf-8")
+    sidebar = {"contents": site.sidebar, "collapse-level": 1 if len(site.pages) > 30 else 2}
+    contents = {"website": {"title": site.title, "sidebar": sidebar}}
     (folder / "_contents.yml").write_text(json.dumps(contents, ensure_ascii=False), encoding="utf-8")
 
-
+# %% ../../nbs/14_site/07_rendering.ipynb #e16f86f7
 def _complete(site: Site, built: Path) -> None:
     verbatim = {token: markup for page in site.pages.values() for token, markup in page.verbatim.items()}
+    searched = {token: markup if _ESCAPED.fullmatch(markup) else "" for token, markup in verbatim.items()}
+
+    def restore(path: Path, held: dict[str, str]) -> None:
+        text = re.sub(r'(<a href="[./]+/)"', r'\1index.html"', path.read_text(encoding="utf-8"))
+        path.write_text(TOKEN.sub(lambda token: held.get(token[0], token[0]), text), encoding="utf-8")
+
     for path in built.rglob("*.html"):
-        text = TOKEN.sub(lambda token: verbatim.get(token[0], token[0]), path.read_text(encoding="utf-8"))
-        path.write_text(text, encoding="utf-8")
-    (index := built / "search.json").write_text(TOKEN.sub("", index.read_text(encoding="utf-8")), encoding="utf-8")
+        restore(path, verbatim)
+    restore(built / "search.json", searched)
     for source in site.attachments:
         (copy := built / source.relative_to(site.root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
