@@ -88,17 +88,52 @@ fn strip<S: Simd, const WIDTH: usize>(
     WIDTH
 }
 
+/// A dot product in four running sums, so that no addition waits for the one before.
+#[inline(always)]
+fn dot<S: Simd>(simd: S, x: &[f32], y: &[f32]) -> f32 {
+    let ((xs, x_rest), (ys, y_rest)) = (x.as_chunks::<{ 4 * LANES }>(), y.as_chunks::<{ 4 * LANES }>());
+    let mut sums = [splat(simd, 0.0); 4];
+    for (x, y) in xs.iter().zip(ys) {
+        for (i, sum) in sums.iter_mut().enumerate() {
+            *sum = load(simd, x, i).mul_add(load(simd, y, i), *sum);
+        }
+    }
+    let mut sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for i in 0..x_rest.len().div_ceil(LANES) {
+        sum = load(simd, x_rest, i).mul_add(load(simd, y_rest, i), sum);
+    }
+    sum.reduce_sum()
+}
+
+/// One row times a matrix, as in decoding. Its time is that of reading `weight`, so every thread reads a part.
+fn one_row(x: &[f32], weight: ArrayView2<f32>, out: &mut [f32], threads: usize) {
+    let threads = Tiling::new((1, x.len() / 4, out.len()), usize::MAX, threads).threads;
+    let share = out.len().div_ceil(threads).max(1);
+    for_each(threads, out.chunks_mut(share).enumerate(), |(task, out)| {
+        dispatch!(Level::new(), simd => {
+            for (index, out) in (task * share..).zip(out) {
+                *out = dot(simd, x, row(weight.row(index)));
+            }
+        });
+    });
+}
+
 /// Sets `out` to `left @ right`, matrix by matrix, or adds that to it. `left` may have any strides; `right`
 /// needs contiguous rows or columns.
 pub fn batched(
     left: ArrayView3<f32>,
     right: ArrayView3<f32>,
     add: bool,
-    out: ArrayViewMut3<f32>,
+    mut out: ArrayViewMut3<f32>,
     threads: usize,
 ) {
     let ((batch, rows, depth), columns) = (left.dim(), right.dim().2);
     assert!(right.dim() == (batch, depth, columns) && out.dim() == (batch, rows, columns), "shapes differ");
+    if (batch, rows, add, right.stride_of(Axis(1))) == (1, 1, false, 1)
+        && let (Some(x), Some(out)) = (left.to_slice(), out.as_slice_mut())
+    {
+        return one_row(x, right.index_axis(Axis(0), 0).reversed_axes(), out, threads);
+    }
     let threads = Tiling::new((batch, rows * depth / LANES, columns), usize::MAX, threads).threads;
     let share = batch.div_ceil(4 * threads).max(1);
     for_each(threads, out.into_axis_chunks_iter_mut(Axis(0), share).enumerate(), |(task, mut outs)| {

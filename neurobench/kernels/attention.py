@@ -14,9 +14,11 @@ from .attention_dropout import attend_with_dropout
 from .backends import backend_for, eager_rust
 from .flex import FLEX_WINS, flex
 
-# %% ../../nbs/02_kernels/07_attention.ipynb #e84c548f
+# %% ../../nbs/02_kernels/07_attention.ipynb #4fdf6ea4
 def visible(reach: Tensor, keys: int) -> Tensor:
     """The mask (batch or 1, 1, queries, keys) for a `reach` of shape (batch or 1, queries)."""
+    if reach.shape[1] == 1:  # in decoding each operation counts, and no key lies ahead
+        return torch.arange(keys - 1, -1, -1, device=reach.device) <= reach[:, None, None]
     index = torch.arange(keys, device=reach.device)
     distance = index[keys - reach.shape[1] :, None] - index
     return ((distance >= 0) & (distance <= reach[..., None]))[:, None]

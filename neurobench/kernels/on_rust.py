@@ -8,14 +8,16 @@ __all__ = ['CHUNK', 'ROWS', 'batched_product', 'copy_to_rows', 'norm_forward', '
            'softmax_backward', 'RELEASE_BLOCK', 'release_forward', 'release_backward', 'latch_forward', 'drop_out',
            'route_choose', 'route_sort', 'route_spread', 'route_collect', 'route_dots']
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #ab601392
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #00375a7f
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _core
+from .tape import run_kernel
 
 # %% ../../nbs/02_kernels/08_on_rust.ipynb #7b7952b1
 def _array(value: Any) -> Any:
@@ -23,11 +25,11 @@ def _array(value: Any) -> Any:
         return value
     return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #06dec1cb
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #14932ffa
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) is torch.float16 else value for value in arguments]
-        kernel(*map(_array, widened), torch.get_num_threads())
+        run_kernel(partial(kernel, *map(_array, widened), torch.get_num_threads()))
         for output, written in zip(arguments[-outputs:], widened[-outputs:], strict=True):
             if written is not output:
                 output.copy_(written)

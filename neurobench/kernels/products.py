@@ -14,13 +14,17 @@ from torch import Tensor, nn
 
 from .backends import eager_rust, implementation, rows_contiguous
 
-# %% ../../nbs/02_kernels/03a_products.ipynb #606e3cf1
+# %% ../../nbs/02_kernels/03a_products.ipynb #8f4c73ca
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _plain_floats(x: Tensor, weight: Tensor) -> bool:
+    return x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     large = x.numel() >= 32 * x.shape[-1] and x.numel() * len(weight) >= 2**21
-    return _ONEDNN and large and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _ONEDNN and large and _plain_floats(x, weight)
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -29,7 +33,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
-# %% ../../nbs/02_kernels/03a_products.ipynb #7c97024a
+# %% ../../nbs/02_kernels/03a_products.ipynb #ded80157
 def _transposed(matrix: Tensor) -> Tensor:
     result = matrix.new_empty(matrix.shape[::-1])
     implementation("rust").copy_to_rows(rows_contiguous(matrix).T, result)
@@ -60,6 +64,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` with no bias."""
+    if not torch.is_grad_enabled() and x.numel() == x.shape[-1] and _plain_floats(x, weight) and eager_rust(x):
+        return batched_product(x.reshape(1, 1, -1), weight.T[None]).view(*x.shape[:-1], -1)  # decoding one token
     return _Linear.apply(x, weight) if _suits_onednn(x, weight) and eager_rust(x) else F.linear(x, weight)
 
 

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['Sampling', 'candidates', 'evaluating', 'Decoder', 'budget', 'draws', 'sample']
 
-# %% ../../nbs/04_model/03_sampling.ipynb #6aedd383
+# %% ../../nbs/04_model/03_sampling.ipynb #0c406bdb
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..attention.base import full_cache
+from ..attention.base import sized_cache
 from ..errors import NeurobenchError
 from ..kernels.graphs import Graphed, Recorder, Tensors
+from ..kernels.products import linear
+from ..kernels.tape import Tape
 from ..members.base import State
-from .language_model import LanguageModel
+from .language_model import LanguageModel, tapped
 from ..registry.names import banks
 from ..registry.settings import Settings, setting
 
@@ -44,7 +46,7 @@ def candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     kept = probabilities.cumsum(0) - probabilities < (sampling.top_p or 1)
     return ids[kept], (probabilities[kept] / probabilities[kept].sum()).float()
 
-# %% ../../nbs/04_model/03_sampling.ipynb #841aed1a
+# %% ../../nbs/04_model/03_sampling.ipynb #16e34ce4
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout and no gradients within the block."""
@@ -62,37 +64,46 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def _step(model: LanguageModel, given: Tensors) -> Tensors:
     """From `ids` and the state to the last token's `logits` and the new state."""
     hidden, state, _, _ = model.inner(given["ids"], {name: value for name, value in given.items() if name != "ids"})
-    return {"logits": F.linear(hidden[0, -1], model.head_weight).float(), **(state or {})}
+    return {"logits": linear(hidden[0, -1], model.head_weight).float(), **(state or {})}
 
-# %% ../../nbs/04_model/03_sampling.ipynb #2f97547b
-def _can_replay(model: LanguageModel) -> bool:
-    tapped = any(getattr(module, "taps", None) for module in model.modules())
-    return (
-        model.device.type == "cuda"
-        and model.shape.bank in banks.built_in
-        and model.position_embedding is None
-        and not tapped
-    )
+# %% ../../nbs/04_model/03_sampling.ipynb #4031a059
+def _recorder(model: LanguageModel) -> Recorder | Tape | None:
+    watched = tapped(model) or any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    if watched or model.shape.bank not in banks.built_in or model.position_embedding is not None:
+        return None
+    if model.device.type == "cuda":
+        return Recorder(model.device)
+    unversioned = torch.is_inference_mode_enabled() or model.head_weight.is_inference()  # a tape sees no changes
+    return Tape() if model.device.type == "cpu" and not unversioned else None
+
+# %% ../../nbs/04_model/03_sampling.ipynb #a38f5111
+def _cache_size(model: LanguageModel, tokens: int) -> int:
+    return min(model.window, max(64, 1 << tokens.bit_length())) if model.device.type == "cpu" else model.window
 
 
 class Decoder:
     """Feeds tokens to a model and keeps its state."""
 
     def __init__(self, model: LanguageModel, recorder: Any = None) -> None:
-        self.model, self.state = model, State()
-        self.recorder = recorder or (Recorder(model.device) if _can_replay(model) else None)
+        self.model, self.state, self.tokens = model, State(), 0
+        self.recorder = recorder or _recorder(model)
         self.step = Graphed(partial(_step, model), self.recorder) if self.recorder else partial(_step, model)
 
     def feed(self, ids: Sequence[int]) -> Tensor:
         """The logits that follow `ids`, on the CPU."""
-        with evaluating(self.model):
-            for piece in torch.tensor([ids], device=self.model.device).split(max(self.model.window, 1024), 1):
-                self.state = dict(self.step({"ids": piece, **self.state}))
+        model, size = self.model, max(self.model.window, 1024)
+        step = self.step if len(ids) == 1 else partial(_step, model)
+        with evaluating(model):
+            for start in range(0, len(ids), size):
+                piece = torch.tensor([ids[start : start + size]], device=model.device)
+                self.state = dict(step({"ids": piece, **self.state}))
                 logits = self.state.pop("logits")
-                self.state = full_cache(self.state, self.model.window) if self.recorder else self.state
+        self.tokens += len(ids)
+        if self.recorder:
+            self.state = sized_cache(self.state, _cache_size(model, self.tokens))
         return logits.to("cpu", copy=True)
 
-# %% ../../nbs/04_model/03_sampling.ipynb #92c24f85
+# %% ../../nbs/04_model/03_sampling.ipynb #bde7f546
 def budget(model: LanguageModel, prompt: Sequence[int], max_tokens: int | None) -> int:
     """How many tokens to add; raises if the request cannot be met."""
     if not prompt or not 0 <= min(prompt) <= max(prompt) < model.shape.vocab_size:
@@ -115,11 +126,12 @@ def draws(
     decoder, fed = Decoder(model), prompt
     for _ in range(budget(model, prompt, sampling.max_tokens)):
         logits = decoder.feed(fed)
-        if not logits.isfinite().all():
+        if not math.isfinite(logits.sum()):
             raise NeurobenchError("the model's logits are not finite; sample from an earlier checkpoint")
-        logits[list(banned)] = -torch.inf
+        if banned:
+            logits[list(banned)] = -torch.inf
         ids, probabilities = candidates(logits, sampling)
-        fed = [int(ids[torch.multinomial(probabilities, 1, generator=generator)])]
+        fed = [int(ids[torch.multinomial(probabilities, 1, generator=generator)] if sampling.temperature else ids)]
         yield fed[0], logits
 
 
