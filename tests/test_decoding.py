@@ -32,6 +32,7 @@ def test_replay_gives_the_logits_of_a_whole_pass(options, monkeypatch):
     """The cache is padded, doubled and then full on the way, and a longer piece comes between single tokens."""
     model, ends = model_with(options), [*range(3, 20), *range(55, 91)]
     expected, decoder, passes, inner = model(torch.tensor([IDS]))[0][0], Decoder(model), [], model.inner
+    monkeypatch.setattr("neurobench.model.sampling.FIRST_CACHE", 64)
     monkeypatch.setattr(model, "inner", lambda *arguments: passes.append(1) or inner(*arguments))
     for start, end in zip([0, *ends], ends, strict=False):
         assert_near(decoder.feed(IDS[start:end]), expected[end - 1], 1e-4, f"after {end} tokens")
