@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BENCHMARKS', 'BY_NAME', 'run_benchmarks']
 
-# %% ../../nbs/12_bench/06_suite.ipynb #a20d10ff
+# %% ../../nbs/12_bench/06_suite.ipynb #ae902d6c
 import json
 import platform
 from collections.abc import Iterator, Sequence
@@ -14,9 +14,10 @@ from pathlib import Path
 import torch
 
 from .corpus import bench_corpus
+from .decoding import bench_decode
 from .experts import bench_experts
 from .kernels import bench_bank, bench_scan
-from .models import bench_decode, bench_step
+from .models import bench_step
 from .options import bench_options
 from .race import bench_race
 from .synapses import bench_synapses

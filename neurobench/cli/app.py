@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/13_cli/09_app.ipynb #4bfe2273
+# %% ../../nbs/13_cli/09_app.ipynb #4dfabe2e
 import io
 import sys
 
 import typer
 
-from . import chat, converting, core, reference, scoring, statistics, training, using
+from . import chat, converting, core, reference, scoring, site, statistics, training, using
 from ..errors import NeurobenchError
 
-# %% ../../nbs/13_cli/09_app.ipynb #1cdbcb4c
+# %% ../../nbs/13_cli/09_app.ipynb #fdf9055b
 app = typer.Typer(
     help="Train, compare and sample language models whose neurons have state.",
     no_args_is_help=True,
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, converting, using, chat, scoring, statistics, core, reference):
+for group in (training, converting, using, chat, scoring, statistics, core, site, reference):
     app.add_typer(group.app)
 
 # %% ../../nbs/13_cli/09_app.ipynb #da06ada9

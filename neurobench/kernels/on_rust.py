@@ -6,7 +6,8 @@
 __all__ = ['CHUNK', 'ROWS', 'batched_product', 'copy_to_rows', 'norm_forward', 'norm_backward', 'rotate', 'cross_entropy',
            'activate', 'scan_forward', 'scan_backward', 'bank_forward', 'bank_backward', 'softmax_forward',
            'softmax_backward', 'RELEASE_BLOCK', 'release_forward', 'release_backward', 'latch_forward', 'drop_out',
-           'route_choose', 'route_sort', 'route_spread', 'route_collect', 'route_dots']
+           'route_choose', 'route_sort', 'route_spread', 'route_collect', 'route_dots', 'grouped_forward',
+           'grouped_backward']
 
 # %% ../../nbs/02_kernels/08_on_rust.ipynb #00375a7f
 from collections.abc import Callable
@@ -25,7 +26,7 @@ def _array(value: Any) -> Any:
         return value
     return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #14932ffa
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #5b32c1ae
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) is torch.float16 else value for value in arguments]
@@ -61,3 +62,5 @@ route_sort = _bind(_core.route_sort, outputs=3)
 route_spread = _bind(_core.route_spread, outputs=1)
 route_collect = _bind(_core.route_collect, outputs=1)
 route_dots = _bind(_core.route_dots, outputs=1)
+grouped_forward = _bind(_core.grouped_forward, outputs=1)
+grouped_backward = _bind(_core.grouped_backward, outputs=1)
