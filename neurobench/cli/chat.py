@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['app', 'chat']
 
-# %% ../../nbs/13_cli/05_chat.ipynb #6a507f22
+# %% ../../nbs/13_cli/05_chat.ipynb #00648275
 import sys
-import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +54,7 @@ def chat(
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
-# %% ../../nbs/13_cli/05_chat.ipynb #e9bd7bba
+# %% ../../nbs/13_cli/05_chat.ipynb #fb95e64c
 def _converse(folder: Path, step: int | None, **options: Any) -> None:
     from neurobench.chat.session import Chat
 
@@ -88,4 +88,5 @@ def _serve(
         if host not in LOOPBACK:
             print("There is no password: whoever can reach this address can use the model.", file=sys.stderr)
         print(f"Serving {folder} at {address} (API at {address}/v1). Ctrl-C stops.", flush=True)
-        threading.Event().wait()
+        while True:
+            time.sleep(0.2)  # a wait without end would miss a Ctrl-C that lands on another thread
