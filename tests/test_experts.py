@@ -15,6 +15,7 @@ from neurobench.config.mechanisms import mechanisms
 from neurobench.kernels import routing, use
 from neurobench.members.base import StepEnd
 from neurobench.members.signals import Edit
+from neurobench.model.sampling import Decoder
 from neurobench.model.sizing import count_parameters, matched_width, step_flops
 from neurobench.registry.experts import MoeSettings
 from neurobench.synapses.lineage import Event, decide
@@ -110,6 +111,13 @@ def test_a_compiled_pass_gives_the_same_and_is_not_compiled_again_at_an_event(va
         model.blocks[0].bank.ease(END)
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(compiled(IDS, IDS, None, {})[:2], objective(IDS, IDS, None, {})[:2])
+
+
+@pytest.mark.parametrize(("width", "expert"), [(24, "relu2"), (24, "hebbian"), (128, "swiglu")])
+def test_decoding_follows_each_tokens_routing(width, expert):
+    model = checks.perturbed_model(config({"model.d_model": width, "model.d_hidden": 256}, expert=expert))
+    decoder, ids = Decoder(model), IDS[0, :20].tolist()
+    assert_near(torch.stack([decoder.feed([token]) for token in ids]), model(torch.tensor([ids]))[0][0], 1e-5)
 
 
 @pytest.mark.parametrize("ramp", [1, 4])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['reference_product', 'grouped_product', 'grouped_outer', 'grouped']
 
-# %% ../../nbs/02_kernels/31_grouped.ipynb #576dac43
+# %% ../../nbs/02_kernels/31_grouped.ipynb #d7c7d05a
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import backend_for, empty, implementation, operator
-from .products import batched_product, product, weight_gradient
+from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .products import product, weight_gradient
 from .routing import is_narrow
 
 # %% ../../nbs/02_kernels/31_grouped.ipynb #00090f84
@@ -23,14 +23,9 @@ def reference_product(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     owned = (offsets[:-1, None] <= index) & (index < offsets[1:, None])
     return (rows @ weights.to(rows.dtype).mT).masked_fill(~owned[..., None], 0).sum(0, dtype=rows.dtype)
 
-# %% ../../nbs/02_kernels/31_grouped.ipynb #fb64620f
-def _multiply(rows: Tensor, weight: Tensor, out: Tensor) -> None:
-    if is_narrow(rows.dtype, min(weight.shape)):
-        batched_product(rows[None], weight.T[None], out[None])
-    elif rows.dtype == torch.float32:
-        out.copy_(product(rows, weight))
-    else:
-        torch.mm(rows, weight.to(rows.dtype).T, out=out)
+# %% ../../nbs/02_kernels/31_grouped.ipynb #1334228c
+def _in_one_call(rows: Tensor, weights: Tensor, backend: str) -> bool:
+    return backend == "triton" or is_narrow(rows.dtype, min(weights.shape[1:]))
 
 
 def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
@@ -40,11 +35,14 @@ def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
 @operator
 def grouped_product(rows: Tensor, weights: Tensor, offsets: Tensor, backend: str) -> Tensor:
     output = empty((len(rows), weights.shape[1]), rows)
-    if backend == "triton":
+    if _in_one_call(rows, weights, backend):
         implementation(backend).grouped_forward(rows, weights.to(rows.dtype), offsets, output)
         return output
     for slot, group in _groups(offsets):
-        _multiply(rows[group], weights[slot], output[group])
+        if rows.dtype == torch.float32:
+            output[group] = product(rows[group], weights[slot])
+        else:
+            torch.mm(rows[group], weights[slot].to(rows.dtype).T, out=output[group])
     output[int(offsets[-1]) :] = 0
     return output
 
@@ -53,15 +51,12 @@ def grouped_product(rows: Tensor, weights: Tensor, offsets: Tensor, backend: str
 def grouped_outer(grad: Tensor, rows: Tensor, weights: Tensor, offsets: Tensor, backend: str) -> Tensor:
     """The gradient of the weights: each group's `grad.T @ rows`."""
     output = empty(weights.shape, weights)
-    if backend == "triton":
-        implementation(backend).grouped_backward(grad, rows, offsets, output)
+    if _in_one_call(rows, weights, backend):
+        implementation(backend).grouped_backward(grad, rows_contiguous(rows), offsets, output)
         return output
     groups = dict(_groups(offsets))
     for slot in range(len(weights)):
-        if (group := groups.get(slot)) and is_narrow(rows.dtype, min(weights.shape[1:])):
-            batched_product(grad[None, group].mT, rows[None, group], output[None, slot])
-        else:
-            output[slot] = weight_gradient(grad[group], rows[group]) if group else 0
+        output[slot] = weight_gradient(grad[group], rows[group]) if (group := groups.get(slot)) else 0
     return output
 
 # %% ../../nbs/02_kernels/31_grouped.ipynb #e4d28aae

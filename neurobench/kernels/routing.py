@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .backends import backend_for, empty, implementation, operator, rows_contiguous
 
-# %% ../../nbs/02_kernels/30_routing.ipynb #522d2e71
+# %% ../../nbs/02_kernels/30_routing.ipynb #9d124707
 @operator
 def route_choose(logits: Tensor, count: int) -> Tensor:
     chosen = empty(logits.shape, logits, torch.bool)
@@ -27,9 +27,10 @@ def route_choose(logits: Tensor, count: int) -> Tensor:
 route_choose.register_fake(lambda logits, _: empty(logits.shape, logits, torch.bool))
 
 
+@torch.no_grad()
 def choose(logits: Tensor, count: int) -> Tensor:
     """Marks the `count` highest in each row of (tokens, slots)."""
-    logits = logits.detach()
+
     if backend_for(logits) == "rust":
         return route_choose(logits.float(), count)
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
@@ -64,7 +65,8 @@ def route_sort(chosen: Tensor, rows: int, block: int) -> tuple[Tensor, Tensor, T
 
 route_sort.register_fake(_blank_plan)
 
-# %% ../../nbs/02_kernels/30_routing.ipynb #c266f30e
+# %% ../../nbs/02_kernels/30_routing.ipynb #afd4aad7
+@torch.no_grad()
 def sort_tokens(x: Tensor, chosen: Tensor, most: int, experts: int) -> Plan:
     """The plan for the tokens `x`, each of which has chosen at most `most` of at most `experts` live slots."""
     backend, pairs = backend_for(x), len(x) * most
