@@ -234,7 +234,7 @@ def test_empty_slots_cost_no_products_and_sizes_count_what_a_token_meets():
     def callers(event):
         return [event.name, *callers(event.cpu_parent)] if event else []
 
-    few, many = (config({"model.d_hidden": 400}, max_experts=slots) for slots in (4, 40))
+    few, many = (config({"model.d_hidden": 400, "train.precision": "bf16"}, max_experts=slots) for slots in (4, 40))
     assert len(counted := products(few)) == 4 * 2 * 3 + 2 * 5 * 3 and products(many) == counted
     dense = many.override({"model.bank": "relu2"})
     assert step_flops(many) == step_flops(dense) and count_parameters(many) > 10 * count_parameters(dense)
@@ -267,4 +267,5 @@ def test_synapse_settings_act_for_hebbian_experts_alone():
     ]:
         with pytest.raises(nb.NeurobenchError, match=f"cannot act here, because {cause}"):
             config(others, **moe)
-    assert {"moe", "moe.splitmerge_every", "moe.router", "moe.xi_dim", "moe.use_neuroscore"} <= mechanisms().keys()
+    rows = {"moe", "moe.splitmerge_every", "moe.router=snare", "moe.router=ultrametric", "moe.xi_dim"}
+    assert rows <= mechanisms().keys()

@@ -57,10 +57,11 @@ def events(run: nb.Run) -> list:
     return [event for block in run.model().blocks for event in block.bank.lineage.events]
 
 
-def spike(run: nb.Run, control: nb.Run) -> float:
+def spike(run: nb.Run, control: nb.Run, eventful: bool = True) -> float:
     """The most that a step's loss, less the control's on that batch, stands above the ten steps before a round."""
     gap = run.metrics.set_index("step").loss - control.metrics.set_index("step").loss
-    rounds = {event.step for event in events(run) if event.step < run.step}
+    busy = {event.step for event in events(run)}
+    rounds = [step for step in range(100, run.step, 50) if (step in busy) == eventful]
     return max((gap.loc[step + 1 : step + 30].max() - gap.loc[step - 9 : step].mean() for step in rounds), default=0.0)
 
 
@@ -111,8 +112,10 @@ def lifecycle(cfg: nb.Config, out: Path) -> None:
             pairs = [(run, study.runs["fixed", seed]) for (name, seed), run in study.runs.items() if name == arm]
             log = pd.DataFrame([{"run": run.path, **event._asdict()} for run, _ in pairs for event in events(run)])
             counts = log.groupby(["kind", "run"]).size().groupby("kind").agg(list).to_dict()
-            spikes = interval(pd.Series([spike(*pair) for pair in pairs]))
-            print(f"{arm}: {counts}, first at step {log.step.min()}, spike {spikes}")
+            spikes = [interval(pd.Series([spike(*pair, eventful) for pair in pairs])) for eventful in (True, False)]
+            print(
+                f"{arm}: {counts}, first at step {log.step.min()}; rise after rounds with and without events: {spikes}"
+            )
         if start == 2:
             grown = [run for (arm, _), run in study.runs.items() if arm == "default"]
             for layers, logits in (([0, 1], False), ([1], True), ([0], True)):
