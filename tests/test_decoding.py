@@ -1,5 +1,7 @@
 """Decoding from a tape, against one pass over the whole text."""
 
+from itertools import islice
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,3 +62,12 @@ def test_one_row_times_a_matrix(inputs, outputs, threads, strided):
             )
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_tap_that_comes_in_mid_stream_is_heard():
+    model, seen = model_with({}), []
+    expected, stream = (sample(model, [1], Sampling(max_tokens=12, seed=0)) for _ in range(2))
+    drawn = list(islice(stream, 7))
+    with nb.tap(model, seen.append, names=["state"], layers=[0]):
+        drawn += islice(stream, 2)
+    assert [*drawn, *stream] == list(expected) and len(seen) == 2

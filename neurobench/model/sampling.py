@@ -76,7 +76,7 @@ def _recorder(model: LanguageModel) -> Recorder | Tape | None:
     unversioned = torch.is_inference_mode_enabled() or model.head_weight.is_inference()  # a tape sees no changes
     return Tape() if model.device.type == "cpu" and not unversioned else None
 
-# %% ../../nbs/04_model/03_sampling.ipynb #906f6394
+# %% ../../nbs/04_model/03_sampling.ipynb #1f94c6e0
 FIRST_CACHE = 256  # tokens; each new size costs a recording
 
 
@@ -91,12 +91,13 @@ class Decoder:
     def __init__(self, model: LanguageModel, recorder: Any = None) -> None:
         self.model, self.state, self.tokens = model, State(), 0
         self.recorder = recorder or _recorder(model)
+        self._taps: list[Any] = [module.taps for module in model.modules() if hasattr(module, "taps")]
         self.step = Graphed(partial(_step, model), self.recorder) if self.recorder else partial(_step, model)
 
     def feed(self, ids: Sequence[int]) -> Tensor:
         """The logits that follow `ids`, on the CPU."""
         model, size = self.model, max(self.model.window, 1024)
-        step = self.step if len(ids) == 1 else partial(_step, model)
+        step = self.step if len(ids) == 1 and not any(self._taps) else partial(_step, model)  # a tap may come later
         with evaluating(model):
             for start in range(0, len(ids), size):
                 piece = torch.tensor([ids[start : start + size]], device=model.device)
