@@ -50,6 +50,8 @@ def test_arms_are_matched_paired_and_skipped_on_a_rerun(tiny, tmp_path, monkeypa
     again = compare(tiny, arms, [3, 8], tmp_path / "out")
     assert len(seen) == 72 and contents(tmp_path / "out") == before
     assert again.verdicts() == study.verdicts() == nb.Study.open(tmp_path / "out").verdicts()
+    renamed = compare(tiny, {"renamed": arms["relu2"]}, [3], tmp_path / "out")
+    assert len(seen) == 72 and renamed.runs["renamed", 3].path == study.runs["relu2", 3].path
 
 
 def test_a_worker_gives_the_bits_of_this_process_for_a_bank_from_a_cell(tiny, tmp_path):

@@ -31,7 +31,7 @@ from ..runs.folder import RunFolder
 from ..runs.writer import locked
 from ..trainer.loop import run_name
 
-# %% ../../nbs/08_experiments/12_compare.ipynb #468b0fcc
+# %% ../../nbs/08_experiments/12_compare.ipynb #ada9f1c3
 def _is_done(path: Path) -> bool:
     return (path / "status.json").exists() and RunFolder(path).status in ("finished", "diverged")
 
@@ -45,7 +45,8 @@ def _train_all(
         for name, arm in arms.items():
             cfg = arm.config.override({"train.seed": seed})
             identity = run_name(cfg, corpus)
-            key = keys.setdefault(identity, f"{safe_name(name)}-{identity}")
+            earlier = (path.name for path in trials.folder.glob(f"*-{identity}"))
+            key = keys.setdefault(identity, min(earlier, default=f"{safe_name(name)}-{identity}"))
             tasks[name, seed] = trials.task(key, cfg, corpus, tuning=False, processes=processes)
     trials.run([task for task in tasks.values() if not _is_done(trials.folder / task.key)], "training", again=True)
     runs, failures = [], []
