@@ -54,7 +54,7 @@ class Site:
 
         return relink(text, move)
 
-# %% ../../nbs/14_site/07_rendering.ipynb #e905cf76
+# %% ../../nbs/14_site/07_rendering.ipynb #5d164fd9
 _STATIC = files("neurobench.site") / "static"
 
 
@@ -63,7 +63,7 @@ _ESCAPED = re.compile(r"&#\d+;")
 
 def _markdown(page: Page) -> str:
     title, summary = (_ESCAPED.sub(lambda found: page.held(found[0]), text) for text in (page.title, page.summary))
-    header = json.dumps({"title": title, "subtitle": summary or None, **page.options}, ensure_ascii=False)
+    header = json.dumps({"title": title, "subtitle": summary, **page.options}, ensure_ascii=False)
     return f"---\n{header}\n---\n\n{page.body}\n".replace("{{<", page.held("{{&lt;"))
 
 
@@ -93,7 +93,7 @@ def _complete(site: Site, built: Path) -> None:
         (copy := built / source.relative_to(site.root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
 
-# %% ../../nbs/14_site/07_rendering.ipynb #eb7f32a2
+# %% ../../nbs/14_site/07_rendering.ipynb #e18a4fa6
 _MARK = ".neurobench-site"
 
 
@@ -105,7 +105,8 @@ def render(site: Site, out: Path) -> list[str]:
         raise NeurobenchError("the site needs Quarto on the PATH; see quarto.org, or install conda-forge's `quarto`")
     with tempfile.TemporaryDirectory() as scratch:
         _stage(site, folder := Path(scratch))
-        done = subprocess.run([quarto, "render"], cwd=folder, capture_output=True, text=True)
+        plainly = os.environ | {"NO_COLOR": "1"}
+        done = subprocess.run([quarto, "render"], cwd=folder, env=plainly, capture_output=True, text=True)
         if done.returncode:
             raise NeurobenchError(f"Quarto failed: {done.stderr.partition('Stack trace')[0][-600:]}")
         _complete(site, built := folder / "_site")
