@@ -45,13 +45,17 @@ function drawMap(canvas, { living }, ink) {
   const heaviest = Math.max(...living.map(({ load }) => load), 1e-6);
   write("first principal component", box.x + box.w / 2, height - 8);
   write("second", 7, box.y + box.h / 2, "center", -Math.PI / 2);
+  const labels = [];
   return living.map(({ id, place, load }) => {
     const [x, y, radius] = [box.x + box.w / 2 + scale * place[0], box.y + box.h / 2 - scale * place[1], 2 + 9 * Math.sqrt(load / heaviest)];
     ink(pen, id);
     pen.beginPath();
     pen.arc(x, y, radius, 0, 2 * Math.PI);
     pen.fill();
-    write(String(id), x + radius + 3, y, "left");
+    const label = { x: x + radius + 3, y };
+    while (labels.some((other) => Math.abs(other.x - label.x) < 14 && Math.abs(other.y - label.y) < 11)) label.y += 4; // twins
+    labels.push(label);
+    write(String(id), label.x, label.y, "left");
     return { id, x, y };
   });
 }
