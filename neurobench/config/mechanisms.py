@@ -38,7 +38,7 @@ class Mechanism:
         value = cfg.flat().get(self.switch, self.off)
         return value == self.on if isinstance(self.on, str) else value != self.off
 
-# %% ../../nbs/01_config/03a_mechanisms.ipynb #430c35d9
+# %% ../../nbs/01_config/03a_mechanisms.ipynb #d45bf980
 def _defaults(group: type[Settings]) -> dict[str, Any]:
     return group.pick({}).flat()
 
@@ -50,7 +50,7 @@ def _on(role: Role, default: Any) -> Any:
 
 
 def _needs(key: str, roles: Mapping[str, Role], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    requires, needs = roles[key].requires or {}, {}
+    requires, needs = roles[key].requires or {}, dict[str, Any]()
     if isinstance(requires, str):
         on = _on(roles[requires], defaults[requires])
         return _needs(requires, roles, defaults) | ({requires: on} if defaults[requires] == roles[requires].off else {})

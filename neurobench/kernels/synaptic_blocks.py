@@ -18,7 +18,7 @@ from .products import batched_product
 from .release import Kinetics, release_step
 from .vesicles import ESTIMATORS, random_bits, random_share
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #b3e0a98a
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #449a0f8a
 class Problem(NamedTuple):
     query: Tensor  # (heads, queries, head_dim), already scaled
     key: Tensor  # (heads, keys, head_dim)
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     watched: int  # the last so many queries' signals are returned
     radius: int  # 0 for no lateral inhibition
     estimator: int
-    count: int  # 0 if no query is noisy
+    vesicles: int  # 0 if no query is noisy
     temperature: float
     probability: float  # of dropout
 
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
         return ((self.queries[:, rows, :1] <= key) & (key <= self.queries[:, rows, 1:2])).to(self.key.dtype)
 
     def for_kernel(self, rows: slice, keys: slice) -> tuple[Any, ...]:
-        options = (keys.start, self.estimator, self.count, self.temperature, self.probability)
+        options = (keys.start, self.estimator, self.vesicles, self.temperature, self.probability)
         return self.queries[:, rows], self.kinetics, self.seed, options
 
 # %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #771a6e2b
@@ -75,13 +75,13 @@ def walk(p: Problem, answer: Answer, size: int) -> tuple[Tensor, Tensor, Tensor,
     outputs, normalisers, records = zip(*parts, strict=True)
     return torch.cat(outputs, 1), torch.cat(normalisers, 1), state[..., -lags:].contiguous(), torch.cat(records, 2)
 
-# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #3d4a8f35
+# %% ../../nbs/02_kernels/23_synaptic_blocks.ipynb #2c15b740
 def _draw(p: Problem, row: int, key: Tensor, probability: Tensor) -> tuple[Tensor, Tensor | float]:
-    if not p.count:
+    if not p.vesicles:
         return probability, 0.0
     noisy, noise_row = p.queries[:, row, 2:3], p.queries[:, row, 3:4]
-    share = random_share(probability, p.seed, noise_row, key, ESTIMATORS[p.estimator], p.count, p.temperature)
-    return torch.where(noisy > 0, share, probability), noisy.to(share) * 0.5 / p.count
+    share = random_share(probability, p.seed, noise_row, key, ESTIMATORS[p.estimator], p.vesicles, p.temperature)
+    return torch.where(noisy > 0, share, probability), noisy.to(share) * 0.5 / p.vesicles
 
 
 def reference_answer(

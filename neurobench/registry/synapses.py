@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['KineticSettings', 'ReleaseSettings', 'HebbianSettings']
 
-# %% ../../nbs/00_core/02a_synapse_settings.ipynb #adb4cc84
-from typing import ClassVar, Literal
+# %% ../../nbs/00_core/02a_synapse_settings.ipynb #8a4cc376
+from typing import Any, ClassVar, Literal
 
 from .settings import Settings, setting
 
-# %% ../../nbs/00_core/02a_synapse_settings.ipynb #d57ab971
-_TAU = {"ge": 0.1, "le": 1e5}
+# %% ../../nbs/00_core/02a_synapse_settings.ipynb #3b32cdea
+_TAU: dict[str, Any] = {"ge": 0.1, "le": 1e5}
 _NOISY = "synapse.stochastic_train_frac"
 
 

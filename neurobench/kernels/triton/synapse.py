@@ -117,7 +117,7 @@ class Release(NamedTuple):
     effect: tl.tensor  # its logarithm, with the amplitude
     distance: tl.tensor
 
-# %% ../../../nbs/02_kernels/27_triton_synapse.ipynb #44c12702
+# %% ../../../nbs/02_kernels/27_triton_synapse.ipynb #1c642c60
 @triton.jit
 def step_back(
     state: tl.tuple,
@@ -162,8 +162,15 @@ def step_back(
         to_late,
     )
     rates = (-to_calcium * calcium, -to_buffer * buffer, (to[2] - to[5]) * reserve, to[3] * (1 - primed * kept))
-    rates += (to[4] * (1 - tl.maximum(left, 0.0)), (to_late - to[6]) * early, (to_reserve - to[7]) * late)
-    gains = (to_calcium * s.drive, to_binding * calcium, -to_flow * buffer, -to_fast * s.calcium, -to_slow * s.calcium)
-    gains += (3 * to_open * s.doc2, -2 * to_open, -to_kept * primed * released, -to_left * released)
-    gains += (to_amplitude * (energy - 0.5), to_logit * r.effect, -to_logit * r.distance, to_async * s.doc2)
-    return to_logit + to_probability * (1 - s.gate) + to_calcium * k.alpha_ca * s.gate, to_state, rates + gains
+    more_rates = (to[4] * (1 - tl.maximum(left, 0.0)), (to_late - to[6]) * early, (to_reserve - to[7]) * late)
+    calcium_gains = (
+        to_calcium * s.drive,
+        to_binding * calcium,
+        -to_flow * buffer,
+        -to_fast * s.calcium,
+        -to_slow * s.calcium,
+    )
+    release_gains = (3 * to_open * s.doc2, -2 * to_open, -to_kept * primed * released, -to_left * released)
+    effect_gains = (to_amplitude * (energy - 0.5), to_logit * r.effect, -to_logit * r.distance, to_async * s.doc2)
+    to_score = to_logit + to_probability * (1 - s.gate) + to_calcium * k.alpha_ca * s.gate
+    return to_score, to_state, rates + more_rates + calcium_gains + release_gains + effect_gains
