@@ -8,7 +8,7 @@ __all__ = []
 # %% ../nbs/00_core/09_index.ipynb #624c9ee7
 from .lazy import lazy_names
 
-# %% ../nbs/00_core/09_index.ipynb #86d2bad4
+# %% ../nbs/00_core/09_index.ipynb #6b80b81a
 __version__ = "0.1.0"
 
 __getattr__, __dir__ = lazy_names(
@@ -31,7 +31,7 @@ __getattr__, __dir__ = lazy_names(
         "analysis": [],
         "analysis.tracing": ["trace"],
         "analysis.interventions": ["Intervention", "intervene"],
-        "evaluation.scores": ["evaluate"],
+        "evaluation.scores": ["evaluate", "Evaluation"],
         "config.ablation": ["ablation"],
         "experiments.study": ["Study"],
         "experiments.comparing": ["compare"],
