@@ -6,7 +6,9 @@
 use crate::dropout::Dropout;
 use crate::math::{exp_and_expm1, gelu, sigmoid, softplus, tanh};
 use crate::parallel::{Tiling, for_each};
-use crate::vector::{Element, LANES, Vector, load, load_all, row, row_mut, splat, store, store_all};
+use crate::vector::{
+    Element, LANES, Vector, load, load_all, prefetch, row, row_mut, splat, store, store_all,
+};
 use fearless_simd::{Level, dispatch, prelude::*};
 use ndarray::{
     ArrayView1, ArrayView2, ArrayView3, ArrayView4, ArrayViewMut1, ArrayViewMut2, ArrayViewMut3,
@@ -16,7 +18,7 @@ use std::ops::Range;
 
 pub const CHUNK: usize = 16;
 /// A chunk's notes on this many neurons stay in the second-level cache.
-const WIDEST: usize = 512;
+const WIDEST: usize = 256;
 
 // The parts of a projection, and the rows of the per-neuron parameters.
 const RAW: usize = 0;
@@ -67,6 +69,13 @@ struct Tile<'a, T> {
     first_neuron: usize,
 }
 
+type Delta<S> = (Vector<S>, Vector<S>);
+
+#[inline(always)]
+fn unit_deltas<S: Simd>(simd: S, vectors: usize) -> Vec<Delta<S>> {
+    vec![(splat(simd, 1.0), splat(simd, 0.0)); vectors]
+}
+
 /// One vector of neurons at one token. Forward never reads the slopes, so it does not compute them.
 struct Neurons<S: Simd> {
     direct: Vector<S>,
@@ -114,9 +123,26 @@ impl<T: Element> Tile<'_, T> {
         parts
     }
 
-    /// The bank's equations, for the `i`th vector of neurons.
+    /// A token's step sizes and their slopes. They head the longest chain of dependent operations, which
+    /// the processor overlaps far better when it is cut here. With a fixed decay they stay as they are.
     #[inline(always)]
-    fn step<S: Simd>(&self, token: [&[T]; 4], i: usize, previous: Vector<S>) -> Neurons<S> {
+    fn deltas<S: Simd>(&self, simd: S, token: [&[T]; 4], deltas: &mut [Delta<S>]) {
+        if !token[DELTA].is_empty() {
+            for (i, delta) in deltas.iter_mut().enumerate() {
+                *delta = softplus(load(simd, token[DELTA], i) + load(simd, self.parameters[DELTA_BIAS], i));
+            }
+        }
+    }
+
+    /// The rest of the bank's equations, for the `i`th vector of neurons.
+    #[inline(always)]
+    fn step<S: Simd>(
+        &self,
+        token: [&[T]; 4],
+        i: usize,
+        (delta, delta_slope): Delta<S>,
+        previous: Vector<S>,
+    ) -> Neurons<S> {
         let simd = previous.simd;
         let raw = load(simd, token[RAW], i);
         let (direct, direct_slope) = gelu(raw);
@@ -124,11 +150,7 @@ impl<T: Element> Tile<'_, T> {
         let gate = sigmoid(load(simd, token[GATE], i));
         // 1 + tanh(m), in a form that does not cancel when m is very negative.
         let gain = sigmoid(load(simd, token[MODULATION], i) * 2.0) * 2.0;
-        let (delta, delta_slope) = if token[DELTA].is_empty() {
-            (splat(simd, 1.0), splat(simd, 0.0))
-        } else {
-            softplus(load(simd, token[DELTA], i) + load(simd, self.parameters[DELTA_BIAS], i))
-        };
+
         let rate = load(simd, self.parameters[RATE], i);
         let (decay, decay_minus_one) = exp_and_expm1(-(delta * rate));
         let intake = -decay_minus_one;
@@ -152,6 +174,7 @@ impl<T: Element> Tile<'_, T> {
         last: &mut [f32],
     ) {
         let mut states = load_all(simd, initial);
+        let mut deltas = unit_deltas(simd, states.len());
         for t in 0..hidden.nrows() {
             if t % CHUNK == 0 {
                 store_all(&states, row_mut(checkpoints.row_mut(t / CHUNK)));
@@ -161,8 +184,11 @@ impl<T: Element> Tile<'_, T> {
             }
             let (token, hidden) = (self.token(t), row_mut(hidden.row_mut(t)));
             let key = self.dropout.row_key(simd, self.first_row + t);
-            for (i, state) in states.iter_mut().enumerate() {
-                let neurons = self.step(token, i, *state);
+            let ahead = self.token((t + 2).min(self.reset.len() - 1));
+            self.deltas(simd, token, &mut deltas);
+            for (i, (state, delta)) in states.iter_mut().zip(&deltas).enumerate() {
+                ahead.iter().for_each(|part| prefetch(part, i));
+                let neurons = self.step(token, i, *delta, *state);
                 *state = neurons.state;
                 let output = neurons.mixed * neurons.gain;
                 store(self.dropout.apply(output, key, self.first_neuron + i * LANES), hidden, i);
@@ -176,9 +202,9 @@ impl<T: Element> Tile<'_, T> {
     fn replay<S: Simd>(
         &self,
         t: usize,
-        states: &mut [Vector<S>],
-        grad_hidden: &[T],
-        grad_modulation: &mut [T],
+        (states, deltas): (&mut [Vector<S>], &mut [Delta<S>]),
+        grad_hidden: ArrayView2<T>,
+        to_token: [&mut [T]; 4],
         grad_state_weight: &mut [Vector<S>],
         notes: &mut Vec<Note<S>>,
     ) {
@@ -186,14 +212,22 @@ impl<T: Element> Tile<'_, T> {
         let (zero, one) = (splat(simd, 0.0), splat(simd, 1.0));
         let (token, key, reset) =
             (self.token(t), self.dropout.row_key(simd, self.first_row + t), self.reset[t]);
-        for (i, state) in states.iter_mut().enumerate() {
+        // The chunk before this one comes next.
+        let next = t.saturating_sub(CHUNK);
+        let (ahead, grad_ahead, grad_hidden) =
+            (self.token(next), row(grad_hidden.row(next)), row(grad_hidden.row(t)));
+        self.deltas(simd, token, deltas);
+        for (i, (state, delta)) in states.iter_mut().zip(deltas).enumerate() {
+            ahead.iter().for_each(|part| prefetch(part, i));
+            to_token.iter().for_each(|part| prefetch(part, i));
+            prefetch(grad_ahead, i);
             let previous = if reset { zero } else { *state };
-            let n = self.step(token, i, previous);
+            let n = self.step(token, i, *delta, previous);
             *state = n.state;
             let to_output =
                 self.dropout.apply(load(simd, grad_hidden, i), key, self.first_neuron + i * LANES);
             let to_mixed = to_output * n.gain;
-            store(to_mixed * n.mixed * (-n.gain + 2.0), grad_modulation, i);
+            store(to_mixed * n.mixed * (-n.gain + 2.0), to_token[MODULATION], i);
             grad_state_weight[i] += to_mixed * (n.state - n.direct);
             let to_exponent = n.decay * (n.gate * n.content - previous);
             notes.push(Note {
@@ -214,15 +248,21 @@ impl<T: Element> Tile<'_, T> {
         let mut from_later = load_all(simd, given.grad_last);
         let vectors = from_later.len();
         let mut sums = [(); 3].map(|()| vec![splat(simd, 0.0); vectors]);
-        let mut notes = Vec::with_capacity(CHUNK * vectors);
+        let (mut notes, mut deltas) = (Vec::with_capacity(CHUNK * vectors), unit_deltas(simd, vectors));
         for start in (0..time).step_by(CHUNK).rev() {
             let chunk = start..time.min(start + CHUNK);
             let mut states = load_all(simd, row(given.checkpoints.row(start / CHUNK)));
             notes.clear();
             for t in chunk.clone() {
-                let [_, _, to_modulation, _] = token_mut(&mut grads.projected, t);
-                let grad_hidden = row(given.grad_hidden.row(t));
-                self.replay(t, &mut states, grad_hidden, to_modulation, &mut sums[STATE_WEIGHT], &mut notes);
+                let (to_token, grad_hidden) = (token_mut(&mut grads.projected, t), given.grad_hidden);
+                self.replay(
+                    t,
+                    (&mut states, &mut deltas),
+                    grad_hidden,
+                    to_token,
+                    &mut sums[STATE_WEIGHT],
+                    &mut notes,
+                );
             }
             for (t, notes) in chunk.zip(notes.chunks_exact(vectors)).rev() {
                 let [to_raw, to_gate, _, to_delta] = token_mut(&mut grads.projected, t);

@@ -26,8 +26,9 @@ pub fn exp_and_expm1<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
     let shifted = x.mul_add(LOG2_E, SHIFTER);
     let exponent = shifted - SHIFTER;
     let rest = exponent.mul_add(-LN_2_LOW, exponent.mul_add(-LN_2_HIGH, x));
-    let taylor = polynomial(rest, [1. / 5040., 1. / 720., 1. / 120., 1. / 24., 1. / 6., 0.5]);
-    let rest_expm1 = (rest * rest).mul_add(taylor, rest);
+    // Chebyshev's interpolant of (exp(r) - 1 - r) / r^2, for |r| up to ln(2) / 2.
+    let series = polynomial(rest, [0.0013926176, 0.008363173, 0.041666556, 0.16666578, 0.5]);
+    let rest_expm1 = (rest * rest).mul_add(series, rest);
     let scale = Vector::from_bits(shifted.to_bits() << 23);
     (scale.mul_add(rest_expm1, scale), scale.mul_add(rest_expm1, scale - 1.0))
 }

@@ -78,6 +78,18 @@ pub fn store<S: Simd, T: Element>(value: Vector<S>, row: &mut [T], index: usize)
     }
 }
 
+/// Asks for the `index`th vector of a row ahead of time. Rows of a tile lie too far apart for the processor to guess.
+#[inline(always)]
+#[allow(unused_variables)]
+pub fn prefetch<T>(row: &[T], index: usize) {
+    // SAFETY: a prefetch is a hint, which reads nothing and cannot fault, whatever the address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(row.as_ptr().wrapping_add(index * LANES).cast());
+    }
+}
+
 #[inline(always)]
 pub fn load_all<S: Simd>(simd: S, row: &[f32]) -> Vec<Vector<S>> {
     (0..row.len().div_ceil(LANES)).map(|index| load(simd, row, index)).collect()
