@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Record', 'read_record', 'folders_of', 'without_folders', 'command_for']
 
-# %% ../../nbs/14_site/01_record.ipynb #e4a19833
+# %% ../../nbs/14_site/01_record.ipynb #c1bb5f85
 import json
 import re
 import shlex
@@ -13,12 +13,9 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Any
-
-import markupsafe
 
 from ..config.machine import machine
 from ..errors import NeurobenchError, reading
@@ -93,12 +90,12 @@ def folders_of(record: Record) -> set[Path]:
     folders = {*(path.parent for path in named), *usual}
     return folders | {folder.expanduser().resolve() for folder in folders}
 
-# %% ../../nbs/14_site/01_record.ipynb #4fddb8f9
+# %% ../../nbs/14_site/01_record.ipynb #0f34df6b
 def without_folders(value: Any, folders: set[Path]) -> Any:
     """`value`, a text or any JSON, with `folders` cut from the paths in it."""
     names = {f"{folder}/" for folder in folders if folder.name}
-    for spell in (lambda name: json.dumps(name)[1:-1], escape, partial(escape, quote=False), markupsafe.escape):
-        names |= {str(spell(name)) for name in names}
+    names |= {form for name in names for form in (json.dumps(name)[1:-1], name.encode("unicode_escape").decode())}
+    names |= {form for name in names for form in (escape(name, False), escape(name).replace("&#x27;", "&#39;"))}
     pattern = re.compile(r"(?<![\w+/.~])(?:" + "|".join(map(re.escape, sorted(names, key=len, reverse=True))) + ")")
 
     def cut(value: Any) -> Any:
