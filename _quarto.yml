@@ -22,7 +22,8 @@ format:
     highlight-style: github
     html-math-method: mathml # the browser's own, so that no script is fetched
     toc: true
+    toc-expand: true
     grid:
-      sidebar-width: 270px
-      body-width: 920px
-      margin-width: 220px
+      sidebar-width: 260px
+      body-width: 960px
+      margin-width: 200px

@@ -92,7 +92,7 @@ def module_section(module: Module) -> str:
     body = re.sub("^## ", "### ", page.body, flags=re.MULTILINE)
     return f"## {page.title} {{#{anchor(module.name)}}}\n\n`{dotted}` · {page.summary}{more}\n\n{body}"
 
-# %% ../../nbs/14_site/05_api.ipynb #4a41d5f2
+# %% ../../nbs/14_site/05_api.ipynb #fd87a385
 def _names(package: str, modules: Mapping[str, Module]) -> Iterator[tuple[str, str]]:
     for name in dir(namespace := import_module(package)):
         value = getattr(namespace, name)
@@ -108,6 +108,6 @@ def api_index(modules: Sequence[Module]) -> Page:
         suffix = f".{name}".removesuffix(".__init__")
         blocks += [
             f"## `nb{suffix}`",
-            pipe_table({"Name": 30, "What it is": 70}, _names(f"neurobench{suffix}", by_name)),
+            pipe_table(["Name", "What it is"], _names(f"neurobench{suffix}", by_name)),
         ]
     return Page("Public names", "What `import neurobench as nb` offers.", "\n\n".join(blocks))

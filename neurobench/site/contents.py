@@ -46,7 +46,7 @@ def _parameters(site: Site) -> dict[str, Any]:
     pages = {"reference/settings.md": settings_page(), "reference/mechanisms.md": mechanisms_page()}
     return _generated(site, "Parameters", pages)
 
-# %% ../../nbs/14_site/08_contents.ipynb #1a104c5c
+# %% ../../nbs/14_site/08_contents.ipynb #d50c137d
 _HOW = """
 `neurobench file runs/ab --title "Does state help?"` adds a finished job, with its settings and provenance.
 Any notebook or Markdown file that you put beside them is listed too, under its title and the `>` line below that.
@@ -71,7 +71,7 @@ def _lab_index(site: Site, lab: Path) -> Page:
             dated.append([f"[{_day(source)}]{{.text-nowrap}}", link, page.summary])
         else:
             written.append(f"**{link}**\\\n{page.summary}".removesuffix("\\\n"))
-    table = ["## By date", pipe_table({"Date": 16, "Page": 30, "Summary": 54}, dated)] if dated else []
+    table = ["## By date", pipe_table(["Date", "Page", "Summary"], dated)] if dated else []
     body = "\n\n".join([*written, *table, "## Adding a page", _HOW])
     return Page("The lab", "Questions, and what the runs said.", site.linked(body, lab / "index", site.places[lab]))
 

@@ -41,7 +41,7 @@ def _merged(records: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, str]:
         merged[key] = texts.popitem()[1] if same else "; ".join(f"{arm}: {text}" for arm, text in texts.items())
     return merged
 
-# %% ../../nbs/14_site/02_filing.ipynb #06000800
+# %% ../../nbs/14_site/02_filing.ipynb #a85bb863
 def _starts(run: RunFolder) -> list[dict[str, Any]]:
     shared = {key.replace("_", " "): value for key, value in run.provenance.items() if key != "starts"}
     left_out = ("step", "time", "versions", "corpus")
@@ -54,7 +54,7 @@ def _starts(run: RunFolder) -> list[dict[str, Any]]:
 def _appendix(record: Record, folders: set[Path]) -> list[str]:
     def table(values: Mapping[str, str]) -> str:
         rows = without_folders(dict(values), folders).items()
-        return pipe_table({"Name": 10, "Value": 20}, [(plain(key), plain(value)) for key, value in rows])
+        return pipe_table(["Name", "Value"], [(plain(key), plain(value)) for key, value in rows])
 
     about = {"job": record.job, "ended": f"{record.ended:%Y-%m-%d %H:%M} UTC", "runs": str(len(record.runs))}
     provenance = about | _merged((arm, start) for arm, run in record.runs for start in _starts(run))

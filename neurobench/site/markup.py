@@ -22,8 +22,8 @@ def fenced(code: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{code.rstrip()}\n{fence}"
 
-# %% ../../nbs/14_site/00_markup.ipynb #fe270844
-def pipe_table(widths: dict[str, int], rows: Iterable[Sequence[str]]) -> str:
-    """A table with the columns in `widths`, whose cells are Markdown already."""
-    lines = [list(widths), ["-" * max(width, 3) for width in widths.values()], *rows]
+# %% ../../nbs/14_site/00_markup.ipynb #3b9f2e1d
+def pipe_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table whose cells are Markdown already."""
+    lines = [columns, ["---"] * len(columns), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)

@@ -88,14 +88,15 @@ def _outputs(page: Page, cell: Cell) -> Iterator[str]:
         if markup:
             yield f'```{{=html}}\n<div class="output">{page.held(markup)}</div>\n```'
 
-# %% ../../nbs/14_site/03_pages.ipynb #2206a5b1
+# %% ../../nbs/14_site/03_pages.ipynb #fa9fd396
 def code_and_results(page: Page, cell: Cell) -> Iterator[str]:
     if "hide" in cell.directives:
         return
     if cell.source.strip() and cell.directives.get("echo") != "false":
         code = fenced(cell.source, "{.python .exported}" if "export" in cell.directives else "python")
-        folded = cell.directives.get("code-fold") == "true"
-        yield f"<details><summary>Code</summary>\n\n{code}\n\n</details>" if folded else code
+        imports = all(re.match(r"(from|import) |    \w+,$|\)$|$", line) for line in cell.source.splitlines())
+        label = "Imports" if imports else "Code" if cell.directives.get("code-fold") == "true" else None
+        yield f"<details><summary>{label}</summary>\n\n{code}\n\n</details>" if label else code
     yield from _outputs(page, cell)
 
 

@@ -24,11 +24,16 @@ from ..registry.settings import Except, Settings
 from .markup import pipe_table
 from .pages import Page
 
-# %% ../../nbs/14_site/04_parameters.ipynb #85c541b7
+# %% ../../nbs/14_site/04_parameters.ipynb #61fd212b
 def _value(value: Any) -> str:
     if value is ... or value == "":
         return ""
     return f"`{value if isinstance(value, str) else 'none' if value is None else json.dumps(value)}`"
+
+
+def _bound(value: float | str) -> str:
+    power = isinstance(value, int) and value > 9999 and value.bit_count() == 1
+    return f"2^{int(value).bit_length() - 1}^" if power else value if isinstance(value, str) else f"{value:g}"
 
 
 def _allowed(field: FieldInfo) -> str:
@@ -44,7 +49,9 @@ def _allowed(field: FieldInfo) -> str:
     if not bounds:
         return "`true`, `false`" if bool in kinds else ""
     low, high = bounds.get("ge", bounds.get("gt", "−∞")), bounds.get("le", bounds.get("lt", "∞"))
-    return ("\\[" if "ge" in bounds else "(") + f"{low}, {high}" + ("\\]" if "le" in bounds else ")")
+    return (
+        ("\\[" if "ge" in bounds else "(") + f"{_bound(low)},\u00a0{_bound(high)}" + ("\\]" if "le" in bounds else ")")
+    )
 
 
 def _prerequisite(requires: str | Mapping[str, Collection[Any]] | None) -> str:
@@ -55,7 +62,7 @@ def _prerequisite(requires: str | Mapping[str, Collection[Any]] | None) -> str:
         for key, allowed in (requires or {}).items()
     )
 
-# %% ../../nbs/14_site/04_parameters.ipynb #1fe461c3
+# %% ../../nbs/14_site/04_parameters.ipynb #0d1c79b3
 def _table(group: type[Settings], names: Collection[str] | None = None) -> str:
     roles, rows = group.roles(), []
     for name, field in group.model_fields.items():
@@ -67,7 +74,7 @@ def _table(group: type[Settings], names: Collection[str] | None = None) -> str:
             rows.append(
                 [f"`{key.removeprefix('job.')}`", _value(field.default), _allowed(field), _value(role.off), meaning]
             )
-    return pipe_table({"Key": 27, "Default": 11, "Allowed": 16, "Off": 7, "Meaning": 39}, rows) if rows else ""
+    return pipe_table(["Key", "Default", "Allowed", "Off", "Meaning"], rows) if rows else ""
 
 # %% ../../nbs/14_site/04_parameters.ipynb #7e0dcd11
 def _members() -> Iterator[str]:
@@ -97,7 +104,7 @@ def settings_page() -> Page:
     summary = "Every key, with its default, bounds, off value and prerequisite."
     return Page("Settings", summary, "\n\n".join(blocks), options={"body-classes": "reference"})
 
-# %% ../../nbs/14_site/04_parameters.ipynb #78fbeb52
+# %% ../../nbs/14_site/04_parameters.ipynb #09fb16aa
 def mechanisms_page() -> Page:
     rows = []
     for row in mechanisms().values():
@@ -106,6 +113,6 @@ def mechanisms_page() -> Page:
             [f"`{row.switch}`", _value(row.on), _value(row.off), f"{row.description}.{needs.replace('` is `', '=')}"]
         )
     text = "`nb.mechanisms()` returns these rows, and `neurobench run compare arms=ablation` tests them one at a time."
-    table = pipe_table({"Switch": 28, "On": 13, "Off": 11, "What it does": 48}, rows)
+    table = pipe_table(["Switch", "On", "Off", "What it does"], rows)
     summary = "Every mechanism, with its switch, its off value and what it needs."
     return Page("Mechanism table", summary, f"{text}\n\n{table}", options={"body-classes": "reference"})
