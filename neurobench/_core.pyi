@@ -46,31 +46,72 @@ def bank_backward(
     grad_initial: _Array,
     threads: int,
 ) -> None: ...
-def softmax_forward(reach: _Array, probability: float, seed: _Array, scores: _Array, threads: int) -> None: ...
-def softmax_backward(
-    reach: _Array, probability: float, seed: _Array, scores: _Array, grads: _Array, threads: int
-) -> None: ...
-def release_forward(
-    queries: _Array,
-    kinetics: _Array,
+def attention_forward(
+    query: _Array,
+    key: _Array,
+    value: _Array,
+    reach: _Array,
+    window: int,
+    probability: float,
     seed: _Array,
-    options: tuple[int, int, int, float, float],
-    scores: _Array,
+    output: _Array,
+    normaliser: _Array,
+    threads: int,
+) -> None: ...
+def attention_backward(
+    query: _Array,
+    key: _Array,
+    value: _Array,
+    reach: _Array,
+    window: int,
+    probability: float,
+    seed: _Array,
+    output: _Array,
+    normaliser: _Array,
+    grad: _Array,
+    to_query: _Array,
+    to_key: _Array,
+    to_value: _Array,
+    threads: int,
+) -> None: ...
+def synaptic_forward(
+    query: _Array,
+    key: _Array,
+    value: _Array,
+    reach: _Array,
+    window: int,
+    probability: float,
+    seed: _Array,
+    kinetics: _Array,
+    noisy: _Array,
+    lateral_gain: _Array,
+    options: tuple[int, int, int, float],
     state: _Array,
+    output: _Array,
     normaliser: _Array,
     record: _Array,
     threads: int,
 ) -> None: ...
-def release_backward(
-    queries: _Array,
-    kinetics: _Array,
+def synaptic_backward(
+    query: _Array,
+    key: _Array,
+    value: _Array,
+    reach: _Array,
+    window: int,
+    probability: float,
     seed: _Array,
-    options: tuple[int, int, int, float, float],
-    learn: bool,
+    kinetics: _Array,
+    noisy: _Array,
+    lateral_gain: _Array,
+    options: tuple[int, int, int, float],
     state: _Array,
-    totals: _Array,
-    scores: _Array,
-    grads: _Array,
+    learn: bool,
+    output: _Array,
+    normaliser: _Array,
+    grad: _Array,
+    to_query: _Array,
+    to_key: _Array,
+    to_value: _Array,
     to_kinetics: _Array,
     threads: int,
 ) -> None: ...
@@ -83,7 +124,7 @@ def latch_forward(
     record: _Array,
     threads: int,
 ) -> None: ...
-def batched_product(left: _Array, right: _Array, add: bool, out: _Array, threads: int) -> None: ...
+def one_row(x: _Array, weight: _Array, out: _Array, threads: int) -> None: ...
 def copy_to_rows(matrix: _Array, out: _Array, threads: int) -> None: ...
 def norm_forward(x: _Array, weight: _Array, epsilon: float, out: _Array, threads: int) -> None: ...
 def norm_backward(

@@ -4,9 +4,11 @@
 //! to another's, so results do not depend on the number of threads.
 
 pub mod activation;
+pub mod attention;
 pub mod bank;
 pub mod dropout;
 pub mod latch;
+pub mod lateral;
 pub mod loss;
 mod math;
 pub mod norm;
@@ -14,6 +16,8 @@ pub mod parallel;
 pub mod products;
 #[cfg(feature = "python")]
 mod python;
+#[cfg(feature = "python")]
+mod python_attention;
 #[cfg(feature = "python")]
 mod python_routing;
 #[cfg(feature = "python")]

@@ -106,7 +106,7 @@ fn dot<S: Simd>(simd: S, x: &[f32], y: &[f32]) -> f32 {
 }
 
 /// One row times a matrix, as in decoding. Its time is that of reading `weight`, so every thread reads a part.
-fn one_row(x: &[f32], weight: ArrayView2<f32>, out: &mut [f32], threads: usize) {
+pub fn one_row(x: &[f32], weight: ArrayView2<f32>, out: &mut [f32], threads: usize) {
     let threads = Tiling::new((1, x.len() / 4, out.len()), usize::MAX, threads).threads;
     let share = out.len().div_ceil(threads).max(1);
     for_each(threads, out.chunks_mut(share).enumerate(), |(task, out)| {
@@ -124,21 +124,21 @@ pub fn batched(
     left: ArrayView3<f32>,
     right: ArrayView3<f32>,
     add: bool,
-    mut out: ArrayViewMut3<f32>,
+    out: ArrayViewMut3<f32>,
     threads: usize,
 ) {
     let ((batch, rows, depth), columns) = (left.dim(), right.dim().2);
     assert!(right.dim() == (batch, depth, columns) && out.dim() == (batch, rows, columns), "shapes differ");
-    if (batch, rows, add, right.stride_of(Axis(1))) == (1, 1, false, 1)
-        && let (Some(x), Some(out)) = (left.to_slice(), out.as_slice_mut())
-    {
-        return one_row(x, right.index_axis(Axis(0), 0).reversed_axes(), out, threads);
-    }
     let threads = Tiling::new((batch, rows * depth / LANES, columns), usize::MAX, threads).threads;
     let share = batch.div_ceil(4 * threads).max(1);
     for_each(threads, out.into_axis_chunks_iter_mut(Axis(0), share).enumerate(), |(task, mut outs)| {
         dispatch!(Level::new(), simd => products(simd, left, right, add, task * share, &mut outs));
     });
+}
+
+/// One such product, on this thread.
+pub fn multiply(left: ArrayView2<f32>, right: ArrayView2<f32>, add: bool, out: ArrayViewMut2<f32>) {
+    batched(left.insert_axis(Axis(0)), right.insert_axis(Axis(0)), add, out.insert_axis(Axis(0)), 1);
 }
 
 #[inline(always)]

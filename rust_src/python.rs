@@ -3,8 +3,7 @@
 use crate::dropout::Dropout;
 use crate::latch::Latch;
 use crate::vector::Bf16;
-use crate::vesicles::{Estimator, Vesicles};
-use crate::{bank, dropout, release, scan, softmax};
+use crate::{bank, dropout, scan};
 use numpy::{
     PyArrayDescrMethods, PyReadonlyArray2 as In2, PyReadonlyArray3 as In3, PyReadonlyArray4 as In4,
     PyReadwriteArray2 as Out2, PyReadwriteArray3 as Out3, PyReadwriteArray4 as Out4, PyUntypedArray,
@@ -37,6 +36,7 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::python_attention::register(module)?;
         crate::python_rows::register(module)?;
         crate::python_routing::register(module)
     }
@@ -143,77 +143,6 @@ mod _core {
     }
 
     #[pyfunction]
-    fn softmax_forward(
-        py: Python,
-        reach: In2<i64>,
-        probability: f32,
-        seed: In0,
-        mut scores: Out3<f32>,
-        threads: usize,
-    ) {
-        let sight = softmax::Sight { reach: reach.as_array(), dropout: dropout_of(probability, &seed) };
-        let scores = scores.as_array_mut();
-        py.detach(|| softmax::forward(sight, scores, threads));
-    }
-
-    #[pyfunction]
-    fn softmax_backward(
-        py: Python,
-        reach: In2<i64>,
-        probability: f32,
-        seed: In0,
-        mut scores: Out3<f32>,
-        mut grads: Out3<f32>,
-        threads: usize,
-    ) {
-        let sight = softmax::Sight { reach: reach.as_array(), dropout: dropout_of(probability, &seed) };
-        let (scores, grads) = (scores.as_array_mut(), grads.as_array_mut());
-        py.detach(|| softmax::backward(sight, scores, grads, threads));
-    }
-
-    #[pyfunction]
-    fn release_forward(
-        py: Python,
-        queries: In3<i32>,
-        kinetics: In2<f32>,
-        seed: In0,
-        options: ReleaseOptions,
-        mut scores: Out3<f32>,
-        mut state: Out3<f32>,
-        mut normaliser: Out2<f32>,
-        mut record: Out4<f32>,
-        threads: usize,
-    ) {
-        let block = block_of(&queries, &kinetics, &seed, options);
-        let (scores, state) = (scores.as_array_mut(), state.as_array_mut());
-        let (normaliser, record) = (normaliser.as_array_mut(), record.as_array_mut());
-        py.detach(|| release::forward(&block, scores, state, normaliser, record, threads));
-    }
-
-    #[pyfunction]
-    fn release_backward(
-        py: Python,
-        queries: In3<i32>,
-        kinetics: In2<f32>,
-        seed: In0,
-        options: ReleaseOptions,
-        learn: bool,
-        state: In3<f32>,
-        totals: In3<f32>,
-        mut scores: Out3<f32>,
-        mut grads: Out3<f32>,
-        mut to_kinetics: Out2<f32>,
-        threads: usize,
-    ) {
-        let block = block_of(&queries, &kinetics, &seed, options);
-        let backward = if learn { release::backward::<true> } else { release::backward::<false> };
-        let (state, totals) = (state.as_array(), totals.as_array());
-        let (scores, grads, to_kinetics) =
-            (scores.as_array_mut(), grads.as_array_mut(), to_kinetics.as_array_mut());
-        py.detach(|| backward(&block, state, totals, scores, grads, to_kinetics, threads));
-    }
-
-    #[pyfunction]
     fn latch_forward(
         py: Python,
         output: Either,
@@ -257,25 +186,6 @@ pub(crate) type In0<'py> = numpy::PyReadonlyArray0<'py, i64>;
 
 pub(crate) fn dropout_of(probability: f32, seed: &In0) -> Dropout {
     Dropout { probability, seed: seed.as_array()[()] as u64 }
-}
-
-/// The first key, the estimator, the vesicles, the temperature and the probability of dropout.
-type ReleaseOptions = (usize, usize, usize, f32, f32);
-
-fn block_of<'a>(
-    queries: &'a In3<i32>,
-    kinetics: &'a In2<f32>,
-    seed: &In0,
-    (first_key, estimator, count, temperature, probability): ReleaseOptions,
-) -> release::Block<'a> {
-    let estimator = [Estimator::StraightThrough, Estimator::Gumbel, Estimator::Normal][estimator];
-    release::Block {
-        queries: queries.as_array(),
-        kinetics: kinetics.as_array(),
-        first_key,
-        vesicles: Vesicles { estimator, count, temperature },
-        dropout: dropout_of(probability, seed),
-    }
 }
 
 fn bank_of<'a, T: numpy::Element>(

@@ -4,22 +4,16 @@ use crate::python::{Either, In0, dropout_of, with_element};
 use crate::vector::Bf16;
 use crate::{activation, loss, norm, parallel, products, rotary};
 use numpy::{
-    PyArrayDescrMethods, PyReadonlyArray1 as In1, PyReadonlyArray2 as In2, PyReadonlyArray3 as In3,
-    PyReadwriteArray1 as Out1, PyReadwriteArray2 as Out2, PyReadwriteArray3 as Out3, PyUntypedArrayMethods,
+    PyArrayDescrMethods, PyReadonlyArray1 as In1, PyReadonlyArray2 as In2, PyReadwriteArray1 as Out1,
+    PyReadwriteArray2 as Out2, PyUntypedArrayMethods,
 };
 use pyo3::prelude::*;
 
 #[pyfunction]
-fn batched_product(
-    py: Python,
-    left: In3<f32>,
-    right: In3<f32>,
-    add: bool,
-    mut out: Out3<f32>,
-    threads: usize,
-) {
-    let (left, right, out) = (left.as_array(), right.as_array(), out.as_array_mut());
-    py.detach(|| products::batched(left, right, add, out, threads));
+fn one_row(py: Python, x: In1<f32>, weight: In2<f32>, mut out: Out1<f32>, threads: usize) -> PyResult<()> {
+    let (x, weight, out) = (x.as_slice()?, weight.as_array(), out.as_slice_mut()?);
+    py.detach(|| products::one_row(x, weight, out, threads));
+    Ok(())
 }
 
 #[pyfunction]
@@ -109,7 +103,7 @@ fn activate(
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("ROWS", parallel::ROWS)?;
-    module.add_function(wrap_pyfunction!(batched_product, module)?)?;
+    module.add_function(wrap_pyfunction!(one_row, module)?)?;
     module.add_function(wrap_pyfunction!(copy_to_rows, module)?)?;
     module.add_function(wrap_pyfunction!(norm_forward, module)?)?;
     module.add_function(wrap_pyfunction!(norm_backward, module)?)?;

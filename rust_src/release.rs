@@ -1,64 +1,77 @@
 //! The step between synaptic attention's two matrix products, in place on a block of scores.
 //!
-//! Forward takes a few queries with all the keys they see. Backward takes a few keys with all the queries
-//! that see them, and replays those synapses from birth, so nothing that grows with the square is kept.
+//! Keys are independent of each other, so backward can replay a block's synapses from their birth.
 
-use crate::dropout::Dropout;
-use crate::math::exp_and_expm1;
-use crate::parallel::{Tiling, for_each};
+use crate::attention::Block;
+use crate::lateral::Lateral;
+use crate::softmax::{normalise, visible, weigh_again};
 use crate::synapse::{Given, KINETICS, Kinetics, STORES, Step, Synapse};
 use crate::vector::{LANES, Vector, load, row, row_mut, splat, store};
 use crate::vesicles::Vesicles;
 use fearless_simd::{Level, dispatch, prelude::*, u32x16};
-use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, ArrayViewMut4, Axis};
+use ndarray::{ArrayView2, ArrayViewMut1, ArrayViewMut2, ArrayViewMut3, s};
 use std::ops::Range;
 
-/// What both directions know of a block. The first axis of every array is batch * heads.
-pub struct Block<'a> {
-    /// (heads, queries, 5): the first key seen, the query's own key, whether it releases at random, the row
-    /// of its random numbers, and its place in the delay line.
-    pub queries: ArrayView3<'a, i32>,
+pub struct Release<'a> {
     /// (heads, 20)
     pub kinetics: ArrayView2<'a, f32>,
-    /// The key of the block's first column.
-    pub first_key: usize,
+    /// (batch, queries): true where a query releases at random.
+    pub noisy: ArrayView2<'a, bool>,
     pub vesicles: Vesicles,
-    pub dropout: Dropout,
+    pub lateral: Lateral,
 }
 
-/// One query, and the vectors of a strip of the block's columns in which it sees a key.
+/// One query, and the vectors of a block's inner keys in which it sees any.
 struct Query<S: Simd> {
+    index: usize,
     vectors: Range<usize>,
-    /// From the block's first column to the query's own key.
+    first_key: usize,
+    /// From the first inner key to the query's own.
     distance: f32,
     reach: f32,
     noisy: bool,
     floor: f32,
     row_key: u32x16<S>,
-    slot: usize,
 }
 
 impl<S: Simd> Query<S> {
     #[inline(always)]
-    fn new(simd: S, block: &Block, head: usize, query: usize, strip: &Range<usize>) -> Self {
-        let [first, own, noisy, id, slot] = [0, 1, 2, 3, 4].map(|field| block.queries[[head, query, field]]);
-        let column = |key: i32| (key as usize).saturating_sub(block.first_key);
-        let end = column(own + 1).div_ceil(LANES).clamp(strip.start, strip.end);
+    fn new(simd: S, release: &Release, block: &Block, index: usize) -> Self {
+        let (seen, Range { start, end }) = (block.seen(index), block.inner.clone());
+        let noisy = release.noisy[[block.sequence, index]];
         Self {
-            vectors: (column(first) / LANES).clamp(strip.start, end)..end,
-            distance: (own - block.first_key as i32) as f32,
-            reach: (own - first) as f32,
-            noisy: noisy != 0,
-            floor: if noisy != 0 { 0.5 / block.vesicles.count as f32 } else { 0.0 },
-            row_key: block.dropout.row_key(simd, id as usize),
-            slot: slot as usize,
+            index,
+            vectors: (seen.start.clamp(start, end) - start) / LANES
+                ..(seen.end.clamp(start, end) - start).div_ceil(LANES),
+            first_key: start,
+            distance: (seen.end - 1 - start) as f32,
+            reach: (seen.len() - 1) as f32,
+            noisy,
+            floor: if noisy { 0.5 / release.vesicles.count as f32 } else { 0.0 },
+            row_key: block.row_key(simd, index),
         }
+    }
+
+    #[inline(always)]
+    fn key(&self, vector: usize) -> usize {
+        self.first_key + vector * LANES
     }
 
     #[inline(always)]
     fn distances(&self, vector: usize) -> Vector<S> {
         let lanes = Vector::from_fn(self.row_key.simd, |lane| lane as f32);
         -lanes + (self.distance - (vector * LANES) as f32)
+    }
+
+    /// Zeroes a row of a block but for the vectors that this query sees, and returns its inner keys.
+    #[inline(always)]
+    fn keep<'a>(&self, block: &Block, values: ArrayViewMut1<'a, f32>) -> &'a mut [f32] {
+        let inner = visible(
+            row_mut(values),
+            block.inner.start - block.keys.start..block.inner.end - block.keys.start,
+        );
+        visible(inner, self.vectors.start * LANES..inner.len().min(self.vectors.end * LANES));
+        inner
     }
 }
 
@@ -69,9 +82,14 @@ struct Synapses<S: Simd> {
     in_flight: Vec<Vec<Vector<S>>>,
 }
 
+/// The place of a delay line that a query empties and fills.
 #[inline(always)]
-fn oldest<S: Simd>(line: &mut [Vec<Vector<S>>], slot: usize, vector: usize) -> Option<&mut Vector<S>> {
-    line.get_mut(slot).map(|places| &mut places[vector])
+fn oldest<'a, S: Simd>(
+    line: &'a mut [Vec<Vector<S>>],
+    query: &Query<S>,
+    vector: usize,
+) -> Option<&'a mut Vector<S>> {
+    Some(&mut line[query.index.checked_rem(line.len())?][vector])
 }
 
 impl<S: Simd> Synapses<S> {
@@ -114,7 +132,7 @@ impl<S: Simd> Synapses<S> {
     #[inline(always)]
     fn answer(
         &mut self,
-        (block, k): (&Block, &Kinetics<f32>),
+        (vesicles, k): (Vesicles, &Kinetics<f32>),
         query: &Query<S>,
         scores: &[f32],
         steps: &mut [Step<S>],
@@ -136,137 +154,120 @@ impl<S: Simd> Synapses<S> {
         }
         if query.noisy {
             for (step, vector) in steps.iter_mut().zip(vectors.clone()) {
-                let first = block.first_key + vector * LANES;
-                step.share = block.vesicles.draw::<S, false>(step.share, query.row_key, first).0;
+                step.share = vesicles.draw::<S, false>(step.share, query.row_key, query.key(vector)).0;
             }
         }
         for (((step, synapse), logit), vector) in steps.iter_mut().zip(stores).zip(logits).zip(vectors) {
-            step.release(synapse, oldest(&mut self.in_flight, query.slot, vector), k);
+            step.release(synapse, oldest(&mut self.in_flight, query, vector), k);
             *logit = step.transmit(query.floor, query.distances(vector), k);
         }
     }
 }
 
-fn kinetics_of(block: &Block, head: usize) -> Kinetics<f32> {
-    std::array::from_fn(|index| block.kinetics[[head, index]]).into()
-}
-
-/// Zeroes the columns of a strip that lie outside the vectors that a query sees.
-#[inline(always)]
-fn clear(values: &mut [f32], strip: &Range<usize>, seen: &Range<usize>) {
-    let columns = values.len();
-    for unseen in [strip.start..seen.start, seen.end..strip.end] {
-        values[columns.min(unseen.start * LANES)..columns.min(unseen.end * LANES)].fill(0.0);
+impl Release<'_> {
+    fn kinetics(&self, block: &Block) -> Kinetics<f32> {
+        std::array::from_fn(|index| self.kinetics[[block.head, index]]).into()
     }
-}
 
-/// Turns `scores` (heads, queries, keys) into attention weights after dropout, and advances `state`
-/// (heads, stores, keys). `normaliser` (heads, queries) gets the log of each softmax's denominator, and
-/// `record` (heads, 5, n, keys) the calcium, pool, release, energy and weights of the last n queries.
-pub fn forward(
-    block: &Block,
-    scores: ArrayViewMut3<f32>,
-    state: ArrayViewMut3<f32>,
-    normaliser: ArrayViewMut2<f32>,
-    record: ArrayViewMut4<f32>,
-    threads: usize,
-) {
-    let (_, queries, keys) = scores.dim();
-    let (threads, all) = (Tiling::new(scores.dim(), usize::MAX, threads).threads, 0..keys.div_ceil(LANES));
-    let unrecorded = queries - record.len_of(Axis(2));
-    let outputs = normaliser.into_outer_iter_mut().zip(record.into_outer_iter_mut());
-    let heads = scores.into_outer_iter_mut().zip(state.into_outer_iter_mut()).zip(outputs).enumerate();
-    for_each(threads, heads, |(head, ((mut scores, state), (mut normaliser, mut record)))| {
+    /// Turns `scores` into attention weights after dropout, and advances a head's `state` (stores, keys). Its
+    /// `record` (5, n, lags) gets the calcium, pool, release, energy and weights of the last n queries.
+    pub fn forward(
+        &self,
+        block: &Block,
+        (state, record): &mut (ArrayViewMut2<f32>, ArrayViewMut3<f32>),
+        mut scores: ArrayViewMut2<f32>,
+        normaliser: &mut [f32],
+    ) {
+        if self.lateral.radius > 0 {
+            self.lateral.inhibit(block, &mut scores);
+        }
+        let (state, unrecorded) =
+            (state.slice_mut(s![.., block.inner.clone()]), self.noisy.ncols() - record.dim().1);
         dispatch!(Level::new(), simd => {
-            let (k, mut synapses) = (kinetics_of(block, head), Synapses::load(simd, state.view()));
-            let (mut steps, mut logits) = (vec![Step::blank(simd); all.end], vec![splat(simd, 0.0); all.end]);
-            for index in 0..queries {
-                let (query, scores) = (Query::new(simd, block, head, index, &all), row_mut(scores.row_mut(index)));
-                let logits = &mut logits[..query.vectors.len()];
-                synapses.answer((block, &k), &query, scores, &mut steps, logits);
-                normaliser[index] = crate::softmax::normalise(simd, logits);
-                clear(scores, &all, &query.vectors);
-                for ((weight, step), vector) in logits.iter().zip(&steps).zip(query.vectors) {
-                    let first = block.first_key + vector * LANES;
-                    store(block.dropout.apply(*weight, query.row_key, first), scores, vector);
+            let (k, mut synapses) = (self.kinetics(block), Synapses::load(simd, state.view()));
+            let vectors = synapses.stores.len();
+            let (mut steps, mut logits) = (vec![Step::blank(simd); vectors], vec![splat(simd, 0.0); vectors]);
+            for ((index, scores), normaliser) in block.queries.clone().zip(scores.rows_mut()).zip(normaliser) {
+                let query = Query::new(simd, self, block, index);
+                let (scores, logits) = (query.keep(block, scores), &mut logits[..query.vectors.len()]);
+                synapses.answer((self.vesicles, &k), &query, scores, &mut steps, logits);
+                *normaliser = normalise(simd, logits);
+                for ((weight, step), vector) in logits.iter().zip(&steps).zip(query.vectors.clone()) {
+                    store(block.dropout.apply(*weight, query.row_key, query.key(vector)), scores, vector);
                     if let Some(place) = index.checked_sub(unrecorded) {
                         let signals = [step.calcium, step.before[2], step.released(&k), step.before[4], *weight];
                         for (signal, mut rows) in signals.into_iter().zip(record.outer_iter_mut()) {
-                            store(signal, row_mut(rows.row_mut(place)), vector);
+                            by_lag(signal.to_array(), query.distance as usize - vector * LANES, row_mut(rows.row_mut(place)));
                         }
                     }
                 }
             }
             synapses.store(state);
         });
-    });
-}
+    }
 
-/// Vectors of keys that are replayed together: enough to fill the processor, with a tape that fits its cache.
-const STRIP: usize = 4;
-
-/// Does to `scores` what `forward` does, and turns `grads` from the weights' gradient into the scores'.
-/// `totals` (heads, queries, 2) has each query's normaliser and the mean of its `grads` under its weights.
-/// With `LEARN`, the gradient of the kinetics is added to `to_kinetics` (heads, 20).
-pub fn backward<const LEARN: bool>(
-    block: &Block,
-    state: ArrayView3<f32>,
-    totals: ArrayView3<f32>,
-    scores: ArrayViewMut3<f32>,
-    grads: ArrayViewMut3<f32>,
-    to_kinetics: ArrayViewMut2<f32>,
-    threads: usize,
-) {
-    let (heads, queries, keys) = scores.dim();
-    let (threads, vectors) = (Tiling::new(scores.dim(), usize::MAX, threads).threads, keys.div_ceil(LANES));
-    let outputs = scores.into_outer_iter_mut().zip(grads.into_outer_iter_mut());
-    let mut tasks: Vec<_> = outputs.zip(to_kinetics.into_outer_iter_mut()).enumerate().collect();
-    // A tape is large, so each thread makes one and takes its share of the heads.
-    for_each(threads, tasks.chunks_mut(heads.div_ceil(threads).max(1)), |tasks| {
+    /// Does to `scores` what `forward` does, and turns `grads` from the weights' gradient into the scores'. With
+    /// `LEARN`, the gradient of the kinetics is added to `to_kinetics`.
+    pub fn backward<const LEARN: bool>(
+        &self,
+        block: &Block,
+        (state, to_kinetics): &mut (ArrayView2<f32>, ArrayViewMut1<f32>),
+        totals: &[[f32; 2]],
+        mut scores: ArrayViewMut2<f32>,
+        mut grads: ArrayViewMut2<f32>,
+    ) {
+        let (raw, state) =
+            ((self.lateral.radius > 0).then(|| scores.to_owned()), state.slice(s![.., block.inner.clone()]));
+        if raw.is_some() {
+            self.lateral.inhibit(block, &mut scores);
+        }
         dispatch!(Level::new(), simd => {
-            let (zero, one) = (splat(simd, 0.0), splat(simd, 1.0));
-            let (mut steps, mut to_logits) = (vec![Step::blank(simd); STRIP * queries], vec![zero; STRIP * queries]);
-            for (head, ((scores, grads), to_kinetics)) in tasks {
-                let (head, state) = (*head, state.index_axis(Axis(0), *head));
-                let (k, mut sums) = (kinetics_of(block, head), Kinetics::from([zero; KINETICS]));
-                let (mut synapses, mut adjoints) = (Synapses::load(simd, state), Synapses::zeros(simd, state.dim()));
-                for strip in (0..vectors).step_by(STRIP).map(|start| start..vectors.min(start + STRIP)) {
-                    let mut taped = 0;
-                    for index in 0..queries {
-                        let query = Query::new(simd, block, head, index, &strip);
-                        let (scores, grads) = (row_mut(scores.row_mut(index)), row_mut(grads.row_mut(index)));
-                        let (normaliser, mean) = (totals[[head, index, 0]], totals[[head, index, 1]]);
-                        synapses.answer((block, &k), &query, scores, &mut steps[taped..], &mut to_logits[taped..]);
-                        for (logit, vector) in to_logits[taped..].iter_mut().zip(query.vectors.clone()) {
-                            let weight = exp_and_expm1(*logit - normaliser).0;
-                            let dropped = block.dropout.apply(weight, query.row_key, block.first_key + vector * LANES);
-                            store(dropped, scores, vector);
-                            *logit = weight.mul_add(-mean, dropped * load(simd, grads, vector));
-                        }
-                        clear(scores, &strip, &query.vectors);
-                        clear(grads, &strip, &query.vectors);
-                        taped += query.vectors.len();
-                    }
-                    for index in (0..queries).rev() {
-                        let (query, grads) = (Query::new(simd, block, head, index, &strip), row_mut(grads.row_mut(index)));
-                        for vector in query.vectors.clone().rev() {
-                            taped -= 1;
-                            let (step, first) = (&steps[taped], block.first_key + vector * LANES);
-                            let slope = match query.noisy {
-                                true => block.vesicles.draw::<_, true>(step.probability(), query.row_key, first).1,
-                                false => one,
-                            };
-                            let given =
-                                Given { to_logit: to_logits[taped], slope, floor: query.floor, distance: query.distances(vector) };
-                            let in_flight = oldest(&mut adjoints.in_flight, query.slot, vector);
-                            store(step.back::<LEARN>(given, &mut adjoints.stores[vector], in_flight, &k, &mut sums), grads, vector);
-                        }
-                    }
-                }
-                for (total, sum) in to_kinetics.iter_mut().zip(<[_; KINETICS]>::from(sums)) {
-                    *total += sum.reduce_sum();
+            let (zero, one, k) = (splat(simd, 0.0), splat(simd, 1.0), self.kinetics(block));
+            let (mut synapses, mut adjoints) = (Synapses::load(simd, state), Synapses::zeros(simd, state.dim()));
+            let most = block.queries.len() * synapses.stores.len();
+            let (mut steps, mut to_logits) = (Vec::with_capacity(most), Vec::with_capacity(most));
+            for (row, index) in block.queries.clone().enumerate() {
+                let (query, taped) = (Query::new(simd, self, block, index), steps.len());
+                let (scores, grads) = (query.keep(block, scores.row_mut(row)), query.keep(block, grads.row_mut(row)));
+                steps.resize(taped + query.vectors.len(), Step::blank(simd));
+                to_logits.resize(steps.len(), zero);
+                synapses.answer((self.vesicles, &k), &query, scores, &mut steps[taped..], &mut to_logits[taped..]);
+                for (logit, vector) in to_logits[taped..].iter_mut().zip(query.vectors.clone()) {
+                    let (place, grad) = ((query.row_key, query.key(vector)), load(simd, grads, vector));
+                    let (weight, to_logit) = weigh_again(block, place, totals[row], *logit, grad);
+                    store(weight, scores, vector);
+                    *logit = to_logit;
                 }
             }
+            let (mut sums, mut tape) = (Kinetics::from([zero; KINETICS]), steps.iter().zip(to_logits).rev());
+            for (row, index) in block.queries.clone().enumerate().rev() {
+                let query = Query::new(simd, self, block, index);
+                let grads = query.keep(block, grads.row_mut(row));
+                for (vector, (step, to_logit)) in query.vectors.clone().rev().zip(&mut tape) {
+                    let slope = match query.noisy {
+                        true => self.vesicles.draw::<_, true>(step.probability(), query.row_key, query.key(vector)).1,
+                        false => one,
+                    };
+                    let given = Given { to_logit, slope, floor: query.floor, distance: query.distances(vector) };
+                    let (adjoint, in_flight) = (&mut adjoints.stores[vector], oldest(&mut adjoints.in_flight, &query, vector));
+                    store(step.back::<LEARN>(given, adjoint, in_flight, &k, &mut sums), grads, vector);
+                }
+            }
+            for (total, sum) in to_kinetics.iter_mut().zip(<[_; KINETICS]>::from(sums)) {
+                *total += sum.reduce_sum();
+            }
         });
-    });
+        if let Some(raw) = raw {
+            self.lateral.inhibit_backward(block, raw.view(), &mut grads);
+        }
+    }
+}
+
+/// Writes a vector of keys, the first of them `distance` back, to those of their lags that `lags` has.
+fn by_lag(values: [f32; LANES], distance: usize, lags: &mut [f32]) {
+    for (value, lag) in values.into_iter().zip((0..=distance).rev()) {
+        if let Some(place) = lags.get_mut(lag) {
+            *place = value;
+        }
+    }
 }

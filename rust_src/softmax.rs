@@ -1,31 +1,15 @@
 //! The step between attention's two matrix products: a causal, windowed softmax with dropout, in place.
 
-use crate::dropout::Dropout;
+use crate::attention::Block;
 use crate::math::exp_and_expm1;
-use crate::parallel::{Tiling, for_each};
 use crate::vector::{Element, LANES, Vector, load, row_mut, splat, store};
 use fearless_simd::{Level, dispatch, prelude::*};
-use ndarray::{ArrayView2, ArrayViewMut3};
+use ndarray::ArrayViewMut2;
 use std::ops::Range;
-
-/// What each query sees. Queries are the last of the keys, and each sees `reach` keys before itself.
-#[derive(Clone, Copy)]
-pub struct Sight<'a> {
-    /// (batch * heads, queries)
-    pub reach: ArrayView2<'a, i64>,
-    pub dropout: Dropout,
-}
-
-impl Sight<'_> {
-    fn keys(&self, head: usize, query: usize, keys: usize) -> Range<usize> {
-        let end = keys - self.reach.ncols() + query + 1;
-        (end - 1).saturating_sub(self.reach[[head, query]] as usize)..end
-    }
-}
 
 /// Zeroes what a query does not see, and returns the rest.
 #[inline(always)]
-fn visible(row: &mut [f32], keys: Range<usize>) -> &mut [f32] {
+pub fn visible(row: &mut [f32], keys: Range<usize>) -> &mut [f32] {
     row[..keys.start].fill(0.0);
     row[keys.end..].fill(0.0);
     &mut row[keys]
@@ -61,67 +45,76 @@ pub fn normalise<S: Simd>(simd: S, weights: &mut [Vector<S>]) -> f32 {
     top - scale.ln()
 }
 
-/// Turns `scores` (batch * heads, queries, keys) into attention weights after dropout.
-pub fn forward(sight: Sight, scores: ArrayViewMut3<f32>, threads: usize) {
-    let (_, queries, keys) = scores.dim();
-    let threads = Tiling::new(scores.dim(), usize::MAX, threads).threads;
-    for_each(threads, scores.into_outer_iter_mut().enumerate(), |(head, mut scores)| {
-        dispatch!(Level::new(), simd => {
-            let mut weights = Vec::new();
-            for query in 0..queries {
-                let scores = visible(row_mut(scores.row_mut(query)), sight.keys(head, query, keys));
-                let key = sight.dropout.row_key(simd, head * queries + query);
-                softmax(simd, scores, &mut weights);
-                for (i, weight) in weights.iter().enumerate() {
-                    store(sight.dropout.apply(*weight, key, i * LANES), scores, i);
-                }
+/// Turns a block of scores into attention weights after dropout.
+pub fn forward(block: &Block, _: &mut (), mut scores: ArrayViewMut2<f32>, normaliser: &mut [f32]) {
+    dispatch!(Level::new(), simd => {
+        let mut weights = Vec::new();
+        for ((query, scores), normaliser) in block.queries.clone().zip(scores.rows_mut()).zip(normaliser) {
+            let (columns, key) = (block.columns(query), block.row_key(simd, query));
+            let (first, scores) = (block.keys.start + columns.start, visible(row_mut(scores), columns));
+            *normaliser = softmax(simd, scores, &mut weights);
+            for (i, weight) in weights.iter().enumerate() {
+                store(block.dropout.apply(*weight, key, first + i * LANES), scores, i);
             }
-        });
+        }
     });
 }
 
+/// A weight after dropout, and the gradient of its logit.
+#[inline(always)]
+pub fn weigh_again<S: Simd>(
+    block: &Block,
+    (key, first): (fearless_simd::u32x16<S>, usize),
+    [normaliser, mean]: [f32; 2],
+    logit: Vector<S>,
+    grad: Vector<S>,
+) -> (Vector<S>, Vector<S>) {
+    let weight = exp_and_expm1(logit - normaliser).0;
+    let dropped = block.dropout.apply(weight, key, first);
+    (dropped, weight.mul_add(-mean, dropped * grad))
+}
+
 /// Does to `scores` what `forward` does, and turns `grads` from the weights' gradient into the scores'.
-pub fn backward(sight: Sight, scores: ArrayViewMut3<f32>, grads: ArrayViewMut3<f32>, threads: usize) {
-    let (_, queries, keys) = scores.dim();
-    let threads = Tiling::new(scores.dim(), usize::MAX, threads).threads;
-    let heads = scores.into_outer_iter_mut().zip(grads.into_outer_iter_mut()).enumerate();
-    for_each(threads, heads, |(head, (mut scores, mut grads))| {
-        dispatch!(Level::new(), simd => {
-            let (mut weights, mut products) = (Vec::new(), Vec::new());
-            for query in 0..queries {
-                let scores = visible(row_mut(scores.row_mut(query)), sight.keys(head, query, keys));
-                let grads = visible(row_mut(grads.row_mut(query)), sight.keys(head, query, keys));
-                let (key, mut sum) = (sight.dropout.row_key(simd, head * queries + query), splat(simd, 0.0));
-                softmax(simd, scores, &mut weights);
-                products.clear();
-                for (i, weight) in weights.iter().enumerate() {
-                    let dropped = sight.dropout.apply(*weight, key, i * LANES);
-                    store(dropped, scores, i);
-                    products.push(dropped * load(simd, grads, i));
-                    sum += products[i];
-                }
-                let mean = sum.reduce_sum();
-                for (i, (weight, product)) in weights.iter().zip(&products).enumerate() {
-                    store(weight.mul_add(-mean, *product), grads, i);
-                }
+pub fn backward(
+    block: &Block,
+    _: &mut (),
+    totals: &[[f32; 2]],
+    mut scores: ArrayViewMut2<f32>,
+    mut grads: ArrayViewMut2<f32>,
+) {
+    dispatch!(Level::new(), simd => {
+        let rows = scores.rows_mut().into_iter().zip(grads.rows_mut());
+        for ((query, totals), (scores, grads)) in block.queries.clone().zip(totals).zip(rows) {
+            let (columns, key) = (block.columns(query), block.row_key(simd, query));
+            let (first, scores) = (block.keys.start + columns.start, visible(row_mut(scores), columns.clone()));
+            let grads = visible(row_mut(grads), columns);
+            for i in 0..scores.len().div_ceil(LANES) {
+                let (logit, grad) = (load(simd, scores, i), load(simd, grads, i));
+                let (weight, to_logit) = weigh_again(block, (key, first + i * LANES), *totals, logit, grad);
+                store(weight, scores, i);
+                store(to_logit, grads, i);
             }
-        });
+        }
     });
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use ndarray::{Array3, array};
+    use crate::attention::Attention;
+    use crate::dropout::Dropout;
+    use ndarray::{Array3, Array4, array};
 
     #[test]
-    fn equal_scores_share_the_visible_keys_and_the_gradient_sums_to_zero() {
-        let reach = array![[9, 1]];
-        let sight = Sight { reach: reach.view(), dropout: Dropout { probability: 0.0, seed: 0 } };
-        let (mut scores, mut grads) = (Array3::from_elem((1, 2, 5), -7.0), Array3::zeros((1, 2, 5)));
-        grads[[0, 1, 4]] = 1.0;
-        backward(sight, scores.view_mut(), grads.view_mut(), 1);
-        assert_eq!(scores, array![[[0.25, 0.25, 0.25, 0.25, 0.0], [0.0, 0.0, 0.0, 0.5, 0.5]]]);
-        assert_eq!(grads, array![[[0.0, 0.0, 0.0, 0.0, 0.0], [0.0, 0.0, 0.0, -0.25, 0.25]]]);
+    fn equal_scores_share_the_visible_keys() {
+        let (query, reach) = (Array4::zeros((1, 1, 2, 1)), array![[9, 1]]);
+        let values = Array4::from_shape_fn((1, 1, 5, 1), |(_, _, key, _)| key as f32);
+        let (key, value, dropout) = (values.view(), values.view(), Dropout { probability: 0.0, seed: 0 });
+        let attention =
+            Attention { query: query.view(), key, value, reach: reach.view(), window: 10, dropout };
+        let (mut output, mut normaliser) = (Array4::zeros((1, 1, 2, 1)), Array3::zeros((1, 1, 2)));
+        attention.forward((output.view_mut(), normaliser.view_mut()), std::iter::repeat(()), forward, 1);
+        assert_eq!(output.as_slice(), Some(&[1.5, 3.5][..]));
+        assert_eq!(normaliser, array![[[4f32.ln(), 2f32.ln()]]]);
     }
 }

@@ -69,7 +69,8 @@ class SynapseCases:
         self.agree(*release_case(options, self.usual, window=self.usual[2] - 3, cached=5, dropout=0.2))
 
     def test_release_over_several_blocks(self, monkeypatch):
-        monkeypatch.setattr(f"neurobench.kernels.on_{self.backend}.RELEASE_BLOCK", self.long // 3 + 1)
+        if self.backend == "triton":
+            monkeypatch.setattr("neurobench.kernels.triton.synaptic.BLOCK", self.long // 3 + 1)
         self.agree(*release_case(EVERYTHING, (1, 1, self.long), window=self.long // 2, cached=7))
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

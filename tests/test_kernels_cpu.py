@@ -11,7 +11,7 @@ from neurobench.attention.rotary import Rotary
 from neurobench.kernels import attend, summed_loss, use
 from neurobench.kernels.activation import activate, activation_equations
 from neurobench.kernels.norm import RMSNorm
-from neurobench.kernels.products import batched_product, linear
+from neurobench.kernels.products import linear
 from neurobench.kernels.rotation import rotated_parts
 
 SIZES, TYPES = st.integers(2, 75), st.sampled_from(DTYPES)
@@ -66,16 +66,7 @@ def test_linear(rows, inputs, outputs):
     agree(lambda x, weight: linear(x[..., 1:], weight), draw(rows, (3, rows, inputs + 1), (outputs, inputs)))
 
 
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 140), st.booleans(), st.booleans())
-def test_small_products_in_any_layout(rows, depth, columns, turn_left, turn_right):
-    left, right, start = draw(rows, (3, rows, depth), (3, depth, columns), (3, rows + 1, columns))
-    left, right = (x.mT.contiguous().mT if turn else x for x, turn in ((left, turn_left), (right, turn_right)))
-    with torch.no_grad():
-        added = batched_product(left, right, start.clone()[:, 1:], add=True)
-    assert_near(added, left.double() @ right.double() + start[:, 1:], TOLERANCE[torch.float32])
-
-
-@given(st.integers(32, 150), st.integers(0, 40), st.integers(2, 150))
-def test_attention(time, cached, window):
+@given(st.integers(32, 150), st.integers(0, 90), st.integers(2, 150), st.integers(2, 100), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_attention(time, cached, window, width, dtype):
     reach = torch.arange(cached, cached + time).clamp(max=window - 1)[None]
-    agree(lambda *x: attend(*x, reach, window), draw(time, (2, 2, time, 6), *[(2, 1, cached + time, 6)] * 2))
+    agree(lambda *x: attend(*x, reach, window), [x.to(dtype) for x in draw(time, (2, 4, time, width), *[(2, 2, cached + time, width)] * 2)])

@@ -9,9 +9,9 @@ from neurobench.config.presets import PRESETS
 from neurobench.kernels import on_rust, products
 
 ALWAYS = {"norm_forward", "norm_backward", "cross_entropy"}
-SOFTMAX = {"rotate", "batched_product", "softmax_forward", "softmax_backward"}
+SOFTMAX = {"rotate", "attention_forward", "attention_backward"}
 BANK = {"bank_forward", "bank_backward"}
-BIO = {"rotate", "batched_product", "release_forward", "release_backward", "activate", "latch_forward"}
+BIO = {"rotate", "synaptic_forward", "synaptic_backward", "activate", "latch_forward"}
 KERNELS = dict.fromkeys(PRESETS, ALWAYS | SOFTMAX | BANK) | {"memory": ALWAYS | BANK, "bio": ALWAYS | BIO}
 
 

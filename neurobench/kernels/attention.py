@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['visible', 'blockwise_attention', 'attend']
 
-# %% ../../nbs/02_kernels/07_attention.ipynb #256ac329
+# %% ../../nbs/02_kernels/07_attention.ipynb #47a3b17a
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention_dropout import attend_with_dropout
+from .attention_cpu import attend_on_cpu
 from .backends import backend_for, eager_rust
 from .flex import FLEX_WINS, flex
 
@@ -46,7 +46,7 @@ def blockwise_attention(
     blocks = zip(queries, keys, values, reach.split(size, 1), strict=True)
     return torch.cat([blockwise_attention(*block, window, probability) for block in blocks], 2)
 
-# %% ../../nbs/02_kernels/07_attention.ipynb #4901f19c
+# %% ../../nbs/02_kernels/07_attention.ipynb #b00d957e
 def attend(
     query: Tensor,  # (batch, heads, queries, head_dim)
     key: Tensor,  # (batch, a divisor of heads, keys, head_dim)
@@ -63,10 +63,10 @@ def attend(
             query, key, value, None, probability, is_causal=True, enable_gqa=groups > 1
         )
     reach = torch.arange(query.shape[2])[None] if reach is None else reach
+    if on_rust:
+        return attend_on_cpu(query, key, value, reach, window, probability)
     if torch.compiler.is_compiling() and not probability and (query.shape[2], key.shape[2], window) in FLEX_WINS:
         return flex(query, key, value, reach)
     if groups > 1:  # CUDA's fused kernels take a mask or grouped heads, not both
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    if on_rust:
-        return attend_with_dropout(query, key, value, reach, probability)
     return blockwise_attention(query, key, value, reach, window, probability)

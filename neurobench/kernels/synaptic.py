@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['synaptic_forward', 'synaptic_backward', 'ReleaseOptions', 'synaptic_attend']
 
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #aa10a9db
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #cc54ae26
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,64 +14,69 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import backend_for, implementation, operator
+from .attention_cpu import attention_gradients, attention_outputs, shared
+from .backends import backend_for, implementation, operator, rows_contiguous
 from .noise import draw_seed
 from .recurrence import state_dtype
 from .release import STORES, at_rest
-from .synaptic_blocks import SIGNALS, Problem, fused_answer, reference_answer, walk, walk_back
+from .synaptic_blocks import SIGNALS, Call, Problem, reference_answer, walk
 from .vesicles import ESTIMATORS
 
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #f1a21cdc
-def _problem(tensors: list[Tensor], sizes: list[int], rates: list[float]) -> Problem:
-    return Problem._make([*tensors, *sizes, *rates])
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #2d5b5991
+def _call(tensors: list[Tensor], sizes: list[int], rates: list[float]) -> Call:
+    (window, _watched, *options), (probability, temperature) = sizes, rates
+    return Call._make([*tensors[:4], window, probability, *tensors[4:8], (*options, temperature), tensors[8]])
+
+
+def _forward_outputs(tensors: list[Tensor], sizes: list[int], *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (query, *_others, state), (window, watched, *_options) = tensors, sizes
+    record = state.new_empty(*query.shape[:2], len(SIGNALS), watched, min(window, state.shape[3]))
+    return *attention_outputs(query), state.clone(memory_format=torch.contiguous_format), record
 
 
 @operator
 def synaptic_forward(
     tensors: list[Tensor], sizes: list[int], rates: list[float], backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    kernels = implementation(backend)
-    return walk(_problem(tensors, sizes, rates), partial(fused_answer, kernels), kernels.RELEASE_BLOCK)
+    output, normaliser, state, record = _forward_outputs(tensors, sizes)
+    implementation(backend).synaptic_forward(*_call([*tensors[:8], state], sizes, rates), output, normaliser, record)
+    return output, normaliser, state, record
+
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #140049af
+def _backward_outputs(tensors: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return *attention_gradients(*tensors), tensors[5].new_zeros(len(tensors[0]), *tensors[5].shape)
 
 
 @operator
 def synaptic_backward(
     tensors: list[Tensor], sizes: list[int], rates: list[float], backend: str, learn: bool, results: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return walk_back(_problem(tensors, sizes, rates), implementation(backend), learn, *results)
-
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #5f004085
-def _forward_outputs(tensors: list[Tensor], sizes: list[int], rates: list[float], _: str) -> tuple[Tensor, ...]:
-    p = _problem(tensors, sizes, rates)
-    (heads, stores, keys), new = p.state.shape, p.query.new_empty
-    lags = min(p.window, keys)
-    return (
-        new(p.query.shape),
-        new(p.query.shape[:2]),
-        new(heads, stores, lags),
-        new(heads, len(SIGNALS), p.watched, lags),
-    )
+    grads = _backward_outputs(tensors)
+    implementation(backend).synaptic_backward(*_call(tensors, sizes, rates), learn, *results, *grads)
+    return grads
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     tensors, *ctx.options = inputs
-    ctx.learn = tensors[3].requires_grad
+    ctx.learn = tensors[5].requires_grad
     ctx.save_for_backward(*tensors, *output[:2])
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
     *tensors, output, normaliser = ctx.saved_tensors
-    with torch.autocast(grad.device.type, enabled=False):
-        grads = synaptic_backward(tensors, *ctx.options, ctx.learn, [output, normaliser, grad.contiguous()])
-    return [*grads, None, None, None, None], None, None, None
+    to_query, *to_cache, to_kinetics = synaptic_backward(
+        tensors, *ctx.options, ctx.learn, [output, normaliser, rows_contiguous(grad)]
+    )
+    to_cache = [shared(gradient, tensors[1].shape[1]) for gradient in to_cache]
+    return [to_query, *to_cache, None, None, to_kinetics.sum(0), None, None, None], None, None, None
 
 
 synaptic_forward.register_fake(_forward_outputs)
-synaptic_backward.register_fake(lambda tensors, *_: tuple(tensor.new_empty(tensor.shape) for tensor in tensors[:4]))
+synaptic_backward.register_fake(_backward_outputs)
 synaptic_forward.register_autograd(_backward, setup_context=_save)
 
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #9e1425d1
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #03a5457f
 @dataclass(frozen=True)
 class ReleaseOptions:
     noisy: Tensor | None = None  # (batch, queries): true where a query releases at random
@@ -82,26 +87,24 @@ class ReleaseOptions:
     radius: int = 2
     dropout: float = 0.0
 
-
-def _queries(reach: Tensor, noisy: Tensor | None, shape: torch.Size, keys: int, delay: int) -> Tensor:
-    """What the kernels are told of each query."""
-    batch, heads, time, _ = shape
-    index = torch.arange(time, device=reach.device)
-    own, row = index + (keys - time), torch.arange(batch * heads * time, device=reach.device).view(batch, heads, time)
-    noisy = torch.zeros_like(index) if noisy is None else noisy[:, None].long()
-    columns = torch.broadcast_tensors((own - reach[:, None]).clamp(min=0), own, noisy, row, index % max(1, delay))
-    return torch.stack(columns, 3).flatten(0, 1).int()
-
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #1d214246
-def _tidied(state: Tensor, signals: Tensor, p: Problem, turn: int) -> tuple[Tensor, Tensor]:
-    delay, lag = state.shape[1] - STORES, torch.arange(state.shape[2], device=state.device)
-    state = torch.cat([state[:, :STORES], state[:, STORES:].roll(-turn, 1)], 1) if delay else state
-    reach, rest = p.queries[:, None, :, 1:2] - p.queries[:, None, :, :1], at_rest(delay, state)
-    unseen = lag > reach[:, :, reach.shape[2] - p.watched :]
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #5ca3ac75
+def _tidied(state: Tensor, signals: Tensor, reach: Tensor, turn: int) -> tuple[Tensor, Tensor]:
+    delay, lag = state.shape[2] - STORES, torch.arange(signals.shape[4], device=state.device)
+    state, rest = state[..., -len(lag) :], at_rest(delay, state)
+    state = torch.cat([state[:, :, :STORES], state[:, :, STORES:].roll(-turn, 2)], 2) if delay else state
+    reach = reach[:, None, None, :, None]
+    unseen, dead = lag > reach[..., reach.shape[3] - signals.shape[3] :, :], lag.flip(0) > reach[..., -1, :]
     resting = torch.stack([rest[0], rest[2], rest[0], rest[4], rest[0]])[..., None]
-    return torch.where(lag.flip(0) > reach[:, :, -1], rest, state).detach(), torch.where(unseen, resting, signals)
+    return torch.where(dead, rest, state).detach(), torch.where(unseen, resting, signals)
 
-# %% ../../nbs/02_kernels/24_synaptic.ipynb #de314d45
+
+def _reference(call: Call, watched: int, edits: Mapping[str, tuple[Tensor, Tensor]]) -> list[Tensor]:
+    flat = {name: [tensor.transpose(1, 2).flatten(0, 1) for tensor in edit] for name, edit in edits.items()}
+    with torch.autocast(call.query.device.type, enabled=False):
+        results = walk(Problem.of(call), partial(reference_answer, flat), 64, watched)
+    return [result.unflatten(0, call.query.shape[:2]) for result in results]
+
+# %% ../../nbs/02_kernels/24_synaptic.ipynb #5e2e23eb
 def synaptic_attend(
     query: Tensor,  # (batch, heads, queries, head_dim)
     key: Tensor,  # (batch, a divisor of heads, keys, head_dim)
@@ -115,24 +118,21 @@ def synaptic_attend(
     edits: Mapping[str, tuple[Tensor, Tensor]] | None = None,  # where and what, shaped as the signals are
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """The output, the state of the last `window` keys, and signals (batch, the last `watched` queries, heads, lags)."""
-    (batch, heads, time, width), o, dtype = query.shape, options or ReleaseOptions(), state_dtype(query)
-    backend, groups = "reference" if edits else backend_for(query), heads // key.shape[1]
-    shared = [tensor.repeat_interleave(groups, 1) if groups > 1 else tensor for tensor in (key, value)]
-    wide = [query.to(dtype) * width**-0.5, *shared, kinetics.expand(batch, -1, -1), state.detach().mT]
-    tensors = [tensor.to(dtype).flatten(0, 1).contiguous() for tensor in wide] + [
-        _queries(reach, o.noisy, query.shape, key.shape[2], state.shape[3] - STORES),
-        query.new_zeros(()) if o.lateral_gain is None else o.lateral_gain,
+    (batch, _, time, _), o, dtype = query.shape, options or ReleaseOptions(), state_dtype(query)
+    tensors = [
+        *(rows_contiguous(tensor.to(query.dtype)) for tensor in (query, key, value)),
+        reach,
         draw_seed(o.dropout or float(o.noisy is not None), query),
+        kinetics.to(dtype),
+        query.new_zeros(batch, time, dtype=torch.bool) if o.noisy is None else o.noisy,
+        query.new_zeros((), dtype=dtype) if o.lateral_gain is None else o.lateral_gain.to(dtype),
+        state.detach().mT.to(dtype).contiguous(),
     ]
     radius, count = 0 if o.lateral_gain is None else o.radius, 0 if o.noisy is None else o.count
-    sizes, rates = [window, watched, radius, ESTIMATORS.index(o.estimator), count], [o.temperature, o.dropout]
-    p = _problem(tensors, sizes, rates)
-    with torch.autocast(query.device.type, enabled=False):
-        if backend == "reference":
-            flat = {name: [x.transpose(1, 2).flatten(0, 1) for x in edit] for name, edit in (edits or {}).items()}
-            mixed, _, state, signals = walk(p, partial(reference_answer, flat), 64)
-        else:
-            mixed, _, state, signals = synaptic_forward(tensors, sizes, rates, backend)
-    state, signals = _tidied(state, signals, p, turn=0 if backend == "reference" else time)
-    named = dict(zip(SIGNALS, signals.unflatten(0, (batch, heads)).permute(2, 0, 3, 1, 4), strict=True))
-    return mixed.unflatten(0, (batch, heads)).to(value.dtype), state.unflatten(0, (batch, heads)).mT, named
+    sizes, rates = [window, watched, radius, ESTIMATORS.index(o.estimator), count], [o.dropout, o.temperature]
+    if (backend := "reference" if edits else backend_for(query)) == "reference":
+        mixed, _, state, signals = _reference(_call(tensors, sizes, rates), watched, edits or {})
+    else:
+        mixed, _, state, signals = synaptic_forward(tensors, sizes, rates, backend)
+    state, signals = _tidied(state, signals, reach, turn=0 if backend == "reference" else time)
+    return mixed.to(value.dtype), state.mT, dict(zip(SIGNALS, signals.permute(2, 0, 3, 1, 4), strict=True))
