@@ -24,12 +24,12 @@ from .record import Record, command_for, folders_of, read_record, without_folder
 def default_lab() -> Path:
     return Path("nbs/lab") if Path("nbs/lab").is_dir() else Path("lab")
 
-# %% ../../nbs/14_site/02_filing.ipynb #1be1719b
+# %% ../../nbs/14_site/02_filing.ipynb #e7a795ca
 def _merged(records: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, str]:
     values: dict[str, dict[str, dict[str, None]]] = {}
-    arms = {}
+    arms = set()
     for arm, record in records:
-        arms[arm] = None
+        arms.add(arm)
         for key, value in record.items():
             values.setdefault(key, {}).setdefault(arm, {})[value if isinstance(value, str) else json.dumps(value)] = (
                 None
@@ -68,7 +68,7 @@ def _appendix(record: Record, folders: set[Path]) -> list[str]:
         f"## Provenance\n\n{table(provenance)}",
     ]
 
-# %% ../../nbs/14_site/02_filing.ipynb #dafe845a
+# %% ../../nbs/14_site/02_filing.ipynb #aec8c346
 def _code_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
     source = "#| echo: false\n#| eval: false\n" + "".join(cell["source"])
     outputs = [output for output in cell["outputs"] if "data" in output]
@@ -91,7 +91,7 @@ def _notebook(record: Record, title: str, summary: str | None) -> dict[str, Any]
         for text in [f"# {plain(title)}\n\n> {plain(summary)}", *_appendix(record, folders)]
     )
     code = without_folders([_code_cell(cell) for cell in record.cells if cell["cell_type"] == "code"], folders)
-    cells = [
+    cells: list[dict[str, Any]] = [
         cell | {"id": f"cell-{index}", "metadata": {}, "source": cell["source"].splitlines(keepends=True)}
         for index, cell in enumerate([opening, *code, *closing])
     ]

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['settings_page', 'mechanisms_page']
 
-# %% ../../nbs/14_site/04_parameters.ipynb #5eb397cb
+# %% ../../nbs/14_site/04_parameters.ipynb #7a176aa0
 import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from ..config.core import Config
 from ..config.data import DataConfig
 from ..config.mechanisms import mechanisms
 from ..config.presets import PRESETS
