@@ -5,8 +5,8 @@
 
 use crate::dropout::Dropout;
 use crate::parallel::{Tiling, for_each};
-use crate::products::{copy_to_rows, multiply};
-use crate::vector::{Element, LANES, load, row, row_mut, store};
+use crate::products::{copy_to_rows, dot, multiply};
+use crate::vector::{Element, LANES, load, prefetch, row, row_mut, store};
 use fearless_simd::{Level, dispatch, prelude::*};
 use ndarray::{
     Array2, ArrayView1, ArrayView2, ArrayView3, ArrayView4, ArrayViewMut, ArrayViewMut2, ArrayViewMut3,
@@ -73,8 +73,13 @@ pub fn by_head<T: Send, D: RemoveAxis<Smaller: RemoveAxis>>(
 /// Copies rows from one element type to another, times `scale`.
 fn convert<A: Element, B: Element>(from: ArrayView2<A>, scale: f32, mut to: ArrayViewMut2<B>) {
     dispatch!(Level::new(), simd => {
-        for (from, to) in from.rows().into_iter().zip(to.rows_mut()) {
-            let (from, to) = (row(from), row_mut(to));
+        for index in 0..from.nrows() {
+            let ahead = (index + 12).min(from.nrows() - 1);
+            for i in 0..from.ncols().div_ceil(LANES) {
+                prefetch(row(from.row(ahead)), i);
+                prefetch(row(to.row(ahead)), i);
+            }
+            let (from, to) = (row(from.row(index)), row_mut(to.row_mut(index)));
             for i in 0..from.len().div_ceil(LANES) {
                 store(load(simd, from, i) * scale, to, i);
             }
@@ -132,10 +137,10 @@ impl<T: Element> Attention<'_, T> {
 
     /// `weigh` turns a block of scores into weights, and gives the log of each softmax's denominator. It is
     /// handed its head's item of `extras`.
-    pub fn forward<E>(
+    pub fn forward<E: Send>(
         &self,
         (output, normaliser): (ArrayViewMut4<f32>, ArrayViewMut3<f32>),
-        extras: impl Iterator<Item = E> + Send,
+        extras: impl Iterator<Item = E>,
         weigh: impl Fn(&Block, &mut E, ArrayViewMut2<f32>, &mut [f32]) + Sync,
         threads: usize,
     ) {
@@ -166,11 +171,11 @@ impl<T: Element> Attention<'_, T> {
     /// Fills the gradients of the query, the key and the value, all three with the query's heads. `weigh` is given
     /// each query's normaliser and the mean of its weights' gradients. It turns the scores into weights, and
     /// the weights' gradients into the scores'.
-    pub fn backward<E>(
+    pub fn backward<E: Send>(
         &self,
         (given, margin): (&Given, usize),
         [to_query, to_key, to_value]: [ArrayViewMut4<T>; 3],
-        extras: impl Iterator<Item = E> + Send,
+        extras: impl Iterator<Item = E>,
         weigh: impl Fn(&Block, &mut E, &[[f32; 2]], ArrayViewMut2<f32>, ArrayViewMut2<f32>) + Sync,
         threads: usize,
     ) {
@@ -182,8 +187,10 @@ impl<T: Element> Attention<'_, T> {
                 [&given.grad, &given.output].map(|array| array.slice(s![block.sequence, block.head, .., ..]));
             let (grad, normaliser) =
                 (widened(grad, 1.0), given.normaliser.slice(s![block.sequence, block.head, ..]));
-            let totals: Vec<_> =
-                (0..time).map(|t| [normaliser[t], output.row(t).dot(&grad.row(t))]).collect();
+            let (output, mut totals) = (widened(output, 1.0), vec![[0.0; 2]; time]);
+            dispatch!(Level::new(), simd => for (t, total) in totals.iter_mut().enumerate() {
+                *total = [normaliser[t], dot(simd, row(output.row(t)), row(grad.row(t)))];
+            });
             let mut sums = [&query, &key, &value].map(|like| Array2::zeros(like.dim()));
             let [mut room, mut more] =
                 [(); 2].map(|()| vec![0.0; time.min(self.window + KEYS) * (KEYS + 2 * margin)]);

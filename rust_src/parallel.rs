@@ -5,7 +5,9 @@
 
 use crate::vector::LANES;
 use ndarray::{ArrayViewMut, ArrayViewMut2, Axis, RemoveAxis};
-use std::ffi::{c_uint, c_void};
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_uint, c_void};
+use std::iter::from_fn;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{LazyLock, Mutex};
@@ -48,7 +50,7 @@ impl Tiling {
         let last = Axis(output.ndim() - 2);
         output.into_outer_iter_mut().flat_map(move |rows| {
             let mut rest = Some(rows);
-            std::iter::from_fn(move || {
+            from_fn(move || {
                 let rows = rest.take().filter(|rows| rows.len_of(last) > 0)?;
                 let width = self.width.min(rows.len_of(last));
                 let (tile, others) = rows.split_at(last, width);
@@ -59,43 +61,58 @@ impl Tiling {
     }
 }
 
-type OpenMpParallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
+/// `GOMP_parallel` and `omp_get_thread_num`.
+type OpenMp = (
+    unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
+    unsafe extern "C" fn() -> c_int,
+);
 
-static OPENMP: LazyLock<Option<OpenMpParallel>> = LazyLock::new(|| {
-    // SAFETY: this is GOMP_parallel's signature in the GNU, LLVM and Intel runtimes, none of which unloads.
+static OPENMP: LazyLock<Option<OpenMp>> = LazyLock::new(|| {
+    // SAFETY: these are the signatures in the GNU, LLVM and Intel runtimes, none of which unloads.
     #[cfg(unix)]
-    return unsafe { libloading::os::unix::Library::this().get(b"GOMP_parallel").ok().map(|symbol| *symbol) };
+    return unsafe {
+        let process = libloading::os::unix::Library::this();
+        Some((*process.get(b"GOMP_parallel").ok()?, *process.get(b"omp_get_thread_num").ok()?))
+    };
     #[cfg(not(unix))]
     None
 });
 
-/// Calls `worker`, which must not panic, once on each of `threads` threads, this one included.
-fn fork(threads: usize, worker: &(dyn Fn() + Sync)) {
+/// Calls `worker`, which must not panic, with the number of each of `threads` threads. This one is number 0.
+fn fork(threads: usize, worker: &(dyn Fn(usize) + Sync)) {
     extern "C" fn enter(worker: *mut c_void) {
-        // SAFETY: `fork` passes a pointer to its own argument and does not return until every thread has.
+        // SAFETY: `fork` passes a pointer to its own closure and does not return until every thread has.
         unsafe { (*worker.cast::<&(dyn Fn() + Sync)>())() }
     }
     match *OPENMP {
-        // SAFETY: see `enter`.
-        Some(parallel) => unsafe { parallel(enter, (&raw const worker).cast_mut().cast(), threads as _, 0) },
+        // SAFETY: see `enter` and `OPENMP`.
+        Some((parallel, number)) => unsafe {
+            let numbered: &(dyn Fn() + Sync) = &|| worker(number() as usize);
+            parallel(enter, (&raw const numbered).cast_mut().cast(), threads as _, 0)
+        },
         None => std::thread::scope(|scope| {
-            for _ in 1..threads {
-                scope.spawn(worker);
+            for number in 1..threads {
+                scope.spawn(move || worker(number));
             }
-            worker();
+            worker(0);
         }),
     }
 }
 
-/// Runs `work` on every task; each thread takes the next one when it is free.
-pub fn for_each<T>(threads: usize, tasks: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+/// Runs `work` on every task. Each thread starts on the share that torch would give it, whose data is likely
+/// in its own cache from the operation before, and then helps the others from the far end of theirs.
+pub fn for_each<T: Send>(threads: usize, tasks: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
     if threads <= 1 {
         return tasks.for_each(work);
     }
-    let (tasks, failure) = (Mutex::new(tasks), Mutex::new(None));
-    fork(threads, &|| {
-        let queue = std::iter::from_fn(|| tasks.lock().ok()?.next());
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| queue.for_each(&work))) {
+    let (mut tasks, failure) = (tasks.collect::<Vec<_>>().into_iter(), Mutex::new(None));
+    let size = tasks.len().div_ceil(threads);
+    let shares: Vec<_> =
+        (0..threads).map(|_| Mutex::new(tasks.by_ref().take(size).collect::<VecDeque<_>>())).collect();
+    fork(threads, &|number| {
+        let own = from_fn(|| shares[number].lock().ok()?.pop_front());
+        let others = shares.iter().flat_map(|share| from_fn(|| share.lock().ok()?.pop_back()));
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| own.chain(others).for_each(&work))) {
             *failure.lock().expect("nothing panics under this lock") = Some(panic);
         }
     });
@@ -108,10 +125,10 @@ pub fn for_each<T>(threads: usize, tasks: impl Iterator<Item = T> + Send, work: 
 pub const ROWS: usize = 32;
 
 /// Runs `work` on each block of rows of `output`, with their indices and the next of `extras`.
-pub fn for_rows<T: Send, E>(
+pub fn for_rows<T: Send, E: Send>(
     threads: usize,
     output: ArrayViewMut2<T>,
-    extras: impl Iterator<Item = E> + Send,
+    extras: impl Iterator<Item = E>,
     work: impl Fn(Range<usize>, ArrayViewMut2<T>, E) + Sync,
 ) {
     let threads = threads.min(output.len() / ELEMENTS_PER_THREAD).min(output.nrows().div_ceil(ROWS));

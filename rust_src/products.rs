@@ -1,9 +1,9 @@
 //! Many small float32 matrix products, such as attention's. BLAS spends as long setting each one up as doing it.
 
-use crate::parallel::{Tiling, for_each, for_rows};
+use crate::parallel::{Tiling, for_each};
 use crate::vector::{LANES, Vector, load, row, row_mut, splat, store};
 use fearless_simd::{Level, dispatch, prelude::*};
-use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis, s};
+use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis};
 
 /// Rows of the result that are kept in registers together.
 const ROWS: usize = 4;
@@ -90,7 +90,7 @@ fn strip<S: Simd, const WIDTH: usize>(
 
 /// A dot product in four running sums, so that no addition waits for the one before.
 #[inline(always)]
-fn dot<S: Simd>(simd: S, x: &[f32], y: &[f32]) -> f32 {
+pub fn dot<S: Simd>(simd: S, x: &[f32], y: &[f32]) -> f32 {
     let ((xs, x_rest), (ys, y_rest)) = (x.as_chunks::<{ 4 * LANES }>(), y.as_chunks::<{ 4 * LANES }>());
     let mut sums = [splat(simd, 0.0); 4];
     for (x, y) in xs.iter().zip(ys) {
@@ -168,13 +168,20 @@ fn products<S: Simd>(
 
 /// Copies `matrix`, whose columns are contiguous, into `out`, whose rows are.
 pub fn copy_to_rows(matrix: ArrayView2<f32>, out: ArrayViewMut2<f32>, threads: usize) {
-    for_rows(threads, out, std::iter::repeat(()), |rows, mut out, ()| {
+    // Tasks are columns, so that the source, which has just been written, is read in its own order.
+    const COLUMNS: usize = 4 * LANES;
+    let threads = Tiling::new((1, out.nrows(), out.ncols()), usize::MAX, threads).threads;
+    for_each(threads, out.into_axis_chunks_iter_mut(Axis(1), COLUMNS).enumerate(), |(task, mut out)| {
         dispatch!(Level::new(), simd => {
-            let (part, mut panel) = (matrix.slice(s![rows, ..]), vec![[splat(simd, 0.0)]; out.nrows()]);
-            for first in 0..out.ncols().div_ceil(LANES) {
-                pack(simd, part, first, &mut panel);
-                for ([vector], out) in panel.iter().zip(out.rows_mut()) {
-                    store(*vector, row_mut(out), first);
+            let vectors = out.ncols().div_ceil(LANES);
+            let mut panel = vec![[splat(simd, 0.0)]; vectors * out.nrows()];
+            for (i, panel) in panel.chunks_mut(out.nrows()).enumerate() {
+                pack(simd, matrix, task * COLUMNS / LANES + i, panel);
+            }
+            for (index, out) in out.rows_mut().into_iter().enumerate() {
+                let out = row_mut(out);
+                for i in 0..vectors {
+                    store(panel[i * matrix.nrows() + index][0], out, i);
                 }
             }
         });

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/13_cli/09_app.ipynb #4dfabe2e
+# %% ../../nbs/13_cli/09_app.ipynb #2ac18e65
+import gc
 import io
 import sys
 
@@ -25,10 +26,13 @@ app = typer.Typer(
 for group in (training, converting, using, chat, scoring, statistics, core, site, reference):
     app.add_typer(group.app)
 
-# %% ../../nbs/13_cli/09_app.ipynb #da06ada9
+# %% ../../nbs/13_cli/09_app.ipynb #1a6781b7
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot
+    # Importing torch makes a million objects that live to the end. Spare the collector walking them again and again.
+    gc.set_threshold(100_000)
+
     try:
         app(prog_name="neurobench")
     except (NeurobenchError, OSError) as error:

@@ -56,15 +56,15 @@ PRESETS["memory"] = PRESETS["quick"] | {
     "train.save_every": 100,
 }
 
-# %% ../../nbs/01_config/01_presets.ipynb #73153d84
+# %% ../../nbs/01_config/01_presets.ipynb #735e6b37
 PRESETS["shakespeare"] = PRESETS["quick"] | {
     "data.source": "tinyshakespeare.txt",
     "data.tokenizer": "char",
-    "train.steps": 300,
-    "train.lr": 1.5e-2,
+    "train.steps": 520,
+    "train.lr": 8e-3,
     "train.warmup": 10,
     "train.lr_floor": 0.02,
-    "train.eval_every": 100,
+    "train.eval_every": 200,
     "train.save_every": 1000,
 }
 
