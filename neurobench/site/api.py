@@ -5,11 +5,9 @@
 # %% auto #0
 __all__ = ['Definition', 'signatures', 'Module', 'read_modules', 'anchor', 'module_section', 'api_index']
 
-# %% ../../nbs/14_site/05_api.ipynb #ed10e177
+# %% ../../nbs/14_site/05_api.ipynb #d95d702e
 import ast
-import inspect
 import re
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -92,14 +90,16 @@ def module_section(module: Module) -> str:
     body = re.sub("^## ", "### ", page.body, flags=re.MULTILINE)
     return f"## {page.title} {{#{anchor(module.name)}}}\n\n`{dotted}` · {page.summary}{more}\n\n{body}"
 
-# %% ../../nbs/14_site/05_api.ipynb #fd87a385
+# %% ../../nbs/14_site/05_api.ipynb #ce1ae95e
 def _names(package: str, modules: Mapping[str, Module]) -> Iterator[tuple[str, str]]:
     for name in dir(namespace := import_module(package)):
         value = getattr(namespace, name)
         home = getattr(value, "__module__", "").removeprefix("neurobench.")
         if home in modules and not name.startswith("_"):
             link = f"[`{name}`]({modules[home].package}.md#{anchor(home, value.__name__)})"
-            yield link, " ".join(textwrap.dedent(inspect.getdoc(value) or "").partition("\n\n")[0].split())
+            written = value.__doc__ and not value.__doc__.startswith(f"{value.__name__}(")  # or a dataclass made it up
+            about = value.__doc__ if written else notebook_page(modules[home].cells[:1], home).summary
+            yield link, " ".join(about.partition("\n\n")[0].split())
 
 
 def api_index(modules: Sequence[Module]) -> Page:

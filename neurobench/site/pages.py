@@ -88,15 +88,16 @@ def _outputs(page: Page, cell: Cell) -> Iterator[str]:
         if markup:
             yield f'```{{=html}}\n<div class="output">{page.held(markup)}</div>\n```'
 
-# %% ../../nbs/14_site/03_pages.ipynb #fa9fd396
+# %% ../../nbs/14_site/03_pages.ipynb #e7d50354
 def code_and_results(page: Page, cell: Cell) -> Iterator[str]:
     if "hide" in cell.directives:
         return
     if cell.source.strip() and cell.directives.get("echo") != "false":
         code = fenced(cell.source, "{.python .exported}" if "export" in cell.directives else "python")
         imports = all(re.match(r"(from|import) |    \w+,$|\)$|$", line) for line in cell.source.splitlines())
-        label = "Imports" if imports else "Code" if cell.directives.get("code-fold") == "true" else None
-        yield f"<details><summary>{label}</summary>\n\n{code}\n\n</details>" if label else code
+        label = ("Imports" if "export" in cell.directives else "Imports for the examples") if imports else "Code"
+        folded = imports or cell.directives.get("code-fold") == "true"
+        yield f"<details><summary>{label}</summary>\n\n{code}\n\n</details>" if folded else code
     yield from _outputs(page, cell)
 
 
