@@ -143,3 +143,29 @@ def route_collect(rows: _Array, gates: _Array, place: _Array, tokens: _Array, th
 def grouped_forward(rows: _Array, weights: _Array, offsets: _Array, output: _Array, threads: int) -> None: ...
 def grouped_backward(grad: _Array, rows: _Array, offsets: _Array, output: _Array, threads: int) -> None: ...
 def route_dots(tokens: _Array, rows: _Array, place: _Array, products: _Array, threads: int) -> None: ...
+def store_forward(
+    query: _Array,
+    key: _Array,
+    value: _Array,
+    log_decay: _Array,
+    initial: _Array,
+    reset: _Array,
+    active: _Array,
+    read: _Array,
+    last: _Array,
+    threads: int,
+) -> None: ...
+def store_backward(
+    query: _Array,
+    key: _Array,
+    value: _Array,
+    log_decay: _Array,
+    initial: _Array,
+    reset: _Array,
+    active: _Array,
+    grad: _Array,
+    to_query: _Array,
+    to_key: _Array,
+    to_value: _Array,
+    threads: int,
+) -> None: ...

@@ -7,6 +7,7 @@ pub mod activation;
 pub mod attention;
 pub mod bank;
 pub mod dropout;
+pub mod fast_weights;
 pub mod latch;
 pub mod lateral;
 pub mod loss;
@@ -22,6 +23,8 @@ mod python_attention;
 mod python_routing;
 #[cfg(feature = "python")]
 mod python_rows;
+#[cfg(feature = "python")]
+mod python_synapses;
 pub mod release;
 pub mod rotary;
 pub mod routing;

@@ -1,7 +1,6 @@
 //! `neurobench._core`: NumPy views in, results written in place, the GIL released meanwhile.
 
 use crate::dropout::Dropout;
-use crate::latch::Latch;
 use crate::vector::Bf16;
 use crate::{bank, dropout, scan};
 use numpy::{
@@ -37,6 +36,7 @@ mod _core {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::python_attention::register(module)?;
+        crate::python_synapses::register(module)?;
         crate::python_rows::register(module)?;
         crate::python_routing::register(module)
     }
@@ -139,27 +139,6 @@ mod _core {
             let (checkpoints, grad_hidden, grad_last) =
                 (checkpoints.as_array(), grad_hidden.as_array(), grad_last.as_array());
             py.detach(|| bank::backward(&bank, checkpoints, grad_hidden, grad_last, grads, threads));
-        })
-    }
-
-    #[pyfunction]
-    fn latch_forward(
-        py: Python,
-        output: Either,
-        tokens: In3<f32>,
-        options: (f32, f32, f32, bool),
-        mut state: Out3<f32>,
-        gain: Either,
-        mut record: Out4<f32>,
-        threads: usize,
-    ) -> PyResult<()> {
-        let (camkii_gain, pp1_gain, bdnf_gamma, bistable) = options;
-        let latch = Latch { camkii_gain, pp1_gain, bdnf_gamma, bistable };
-        with_element!(output, {
-            let (output, mut gain): (In3<T>, Out3<T>) = (output.extract()?, gain.extract()?);
-            let (output, tokens, gain) = (output.as_array(), tokens.as_array(), gain.as_array_mut());
-            let (state, record) = (state.as_array_mut(), record.as_array_mut());
-            py.detach(|| latch.run(output, tokens, state, gain, record, threads));
         })
     }
 

@@ -10,6 +10,7 @@ from kernel_cases import DTYPES, TOLERANCE, draw, outputs_and_gradients
 from neurobench.attention.rotary import Rotary
 from neurobench.kernels import attend, summed_loss, use
 from neurobench.kernels.activation import activate, activation_equations
+from neurobench.kernels.fast_weights import read_and_write
 from neurobench.kernels.norm import RMSNorm
 from neurobench.kernels.products import linear
 from neurobench.kernels.rotation import rotated_parts
@@ -66,7 +67,27 @@ def test_linear(rows, inputs, outputs):
     agree(lambda x, weight: linear(x[..., 1:], weight), draw(rows, (3, rows, inputs + 1), (outputs, inputs)))
 
 
-@given(st.integers(32, 150), st.integers(0, 90), st.integers(2, 150), st.integers(2, 100), st.sampled_from([torch.float32, torch.bfloat16]))
+@given(st.integers(3, 200), st.integers(1, 20), SIZES, st.floats(0.3, 0.999), st.booleans())
+def test_fast_weights(time, rank, units, decay, masked):
+    query, key, value, store, chance = draw(time, *[(2, time, rank)] * 2, (2, time, units), (2, rank, units), (2, time))
+    masks = (chance > 2, chance > -0.5) if masked else (None, None)
+
+    def stored(query, key, value, log_decay):
+        return read_and_write(query, key, value, log_decay, store.to(query), *masks)
+
+    agree(stored, [query, key, value, torch.tensor([decay]).log()])
+
+
+@given(
+    st.integers(32, 150),
+    st.integers(0, 90),
+    st.integers(2, 150),
+    st.integers(2, 100),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
 def test_attention(time, cached, window, width, dtype):
     reach = torch.arange(cached, cached + time).clamp(max=window - 1)[None]
-    agree(lambda *x: attend(*x, reach, window), [x.to(dtype) for x in draw(time, (2, 4, time, width), *[(2, 2, cached + time, width)] * 2)])
+    agree(
+        lambda *x: attend(*x, reach, window),
+        [x.to(dtype) for x in draw(time, (2, 4, time, width), *[(2, 2, cached + time, width)] * 2)],
+    )

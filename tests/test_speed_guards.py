@@ -11,7 +11,15 @@ from neurobench.kernels import on_rust, products
 ALWAYS = {"norm_forward", "norm_backward", "cross_entropy"}
 SOFTMAX = {"rotate", "attention_forward", "attention_backward"}
 BANK = {"bank_forward", "bank_backward"}
-BIO = {"rotate", "synaptic_forward", "synaptic_backward", "activate", "latch_forward"}
+BIO = {
+    "rotate",
+    "synaptic_forward",
+    "synaptic_backward",
+    "activate",
+    "latch_forward",
+    "store_forward",
+    "store_backward",
+}
 KERNELS = dict.fromkeys(PRESETS, ALWAYS | SOFTMAX | BANK) | {"memory": ALWAYS | BANK, "bio": ALWAYS | BIO}
 
 
@@ -47,7 +55,7 @@ def test_each_preset_keeps_no_more_for_backward_than_its_kernels_need(preset):
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     floats_per_token = sum(kept.values()) / 4 / hidden.shape[1]
     # Four projections, the output and a state now and then; for `bio`, one projection and the joined matrix.
-    for_each_neuron, for_each_channel = {"bio": (3.1, 18), "memory": (5.25, 3)}.get(preset, (5.25, 10))
+    for_each_neuron, for_each_channel = {"bio": (3.1, 14), "memory": (5.25, 3)}.get(preset, (5.25, 10))
     budget = for_each_neuron * shape.d_hidden + for_each_channel * shape.d_model
     assert 0.9 * budget < floats_per_token <= budget
 

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['CHUNK', 'Chunks', 'read_and_write']
 
-# %% ../../nbs/02_kernels/26_fast_weights.ipynb #51986dd3
-from typing import NamedTuple
+# %% ../../nbs/02_kernels/26_fast_weights.ipynb #12665025
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .backends import eager_rust, implementation, rows_contiguous
 from .recurrence import scan, state_dtype
 
 # %% ../../nbs/02_kernels/26_fast_weights.ipynb #6fb19916
@@ -38,16 +39,10 @@ def _cut(x: Tensor) -> Tensor:
     size = min(CHUNK, x.shape[1])
     return (F.pad(x, (0, 0, 0, short)) if (short := -x.shape[1] % size) else x).unflatten(1, (-1, size))
 
-# %% ../../nbs/02_kernels/26_fast_weights.ipynb #1a22a05e
-def read_and_write(
-    query: Tensor,  # (batch, time, rank)
-    key: Tensor,
-    value: Tensor,  # (batch, time, units)
-    log_decay: Tensor,  # a scalar, ln ρ
-    store: Tensor | None,  # (batch, rank, units)
-    chunks: Chunks,
+# %% ../../nbs/02_kernels/26_fast_weights.ipynb #5578c866
+def _chunked(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, store: Tensor, chunks: Chunks
 ) -> tuple[Tensor, Tensor]:
-    """What each token reads, (batch, time, units), and the store after the last."""
     (counts, age, document), time = chunks, query.shape[1]
     query, key, value = _cut(query), _cut(key) * counts[..., None], _cut(value)
     before, end = age - counts, age[..., -1:]
@@ -57,9 +52,53 @@ def read_and_write(
 
     within = kept(before[..., None] - age[..., None, :], document[..., None] == document[..., None, :]).tril(-1)
     written = (key * kept(end - age, document == document[..., -1:])[..., None]).mT @ value
-    store = written.new_zeros(written[:, 0].shape, dtype=age.dtype) if store is None else store
+
     after = scan(kept(end, document[..., -1:] == 0), written.flatten(2).to(age.dtype), store.flatten(1))
     starts = torch.cat([store[:, None], after[:, :-1].unflatten(2, store.shape[1:])], 1)
     carried = (query * kept(before, document == 0)[..., None]) @ starts
     read = torch.baddbmm(*(x.flatten(0, 1) for x in (carried, query @ key.mT * within, value)))
     return read.view(len(value), -1, value.shape[3])[:, :time], after[:, -1].view(store.shape)
+
+# %% ../../nbs/02_kernels/26_fast_weights.ipynb #7416e5d9
+def _recurrent(*stream: Tensor) -> tuple[Tensor, Tensor]:
+    read, last = stream[2].new_empty(stream[2].shape), stream[4].new_empty(stream[4].shape)
+    implementation("rust").store_forward(*stream, read, last)
+    return read, last
+
+
+class _Recurrent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *stream: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*stream)
+        return _recurrent(*stream)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        stream = ctx.saved_tensors
+        grads = [tensor.new_empty(tensor.shape) for tensor in stream[:3]]
+        to_decay = stream[3].new_empty(len(grad) * ctx.needs_input_grad[3])
+        implementation("rust").store_backward(*stream, rows_contiguous(grad), *grads, to_decay)
+        return *grads, to_decay.sum(), None, None, None
+
+# %% ../../nbs/02_kernels/26_fast_weights.ipynb #7924337e
+def read_and_write(
+    query: Tensor,  # (batch, time, rank)
+    key: Tensor,
+    value: Tensor,  # (batch, time, units)
+    log_decay: Tensor,  # ln ρ, one number
+    store: Tensor | None = None,  # (batch, rank, units)
+    reset: Tensor | None = None,  # (batch, time), true where a document starts
+    active: Tensor | None = None,  # (batch, time), false for a token that neither writes nor ages the store
+) -> tuple[Tensor, Tensor]:
+    """What each token reads, (batch, time, units), and the store after the last."""
+    store = query.new_zeros(len(query), query.shape[2], value.shape[2]) if store is None else store.detach()
+    if eager_rust(value):
+        flags = [
+            torch.full(query.shape[:2], fill) if flag is None else flag
+            for flag, fill in ((reset, False), (active, True))
+        ]
+        stream = (*map(rows_contiguous, (query, key, value)), log_decay.view(()), rows_contiguous(store), *flags)
+        read, store = (_Recurrent.apply if torch.is_grad_enabled() else _recurrent)(*stream)
+    else:
+        read, store = _chunked(query, key, value, log_decay, store, Chunks.of(query, reset, active))
+    return read, store.detach()

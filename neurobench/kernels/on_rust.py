@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CHUNK', 'ROWS', 'one_row', 'copy_to_rows', 'norm_forward', 'norm_backward', 'rotate', 'cross_entropy', 'activate',
            'scan_forward', 'scan_backward', 'bank_forward', 'bank_backward', 'attention_forward', 'attention_backward',
-           'synaptic_forward', 'synaptic_backward', 'latch_forward', 'drop_out', 'route_choose', 'route_sort',
-           'route_spread', 'route_collect', 'route_dots', 'grouped_forward', 'grouped_backward']
+           'synaptic_forward', 'synaptic_backward', 'store_forward', 'store_backward', 'latch_forward', 'drop_out',
+           'route_choose', 'route_sort', 'route_spread', 'route_collect', 'route_dots', 'grouped_forward',
+           'grouped_backward']
 
 # %% ../../nbs/02_kernels/08_on_rust.ipynb #00375a7f
 from collections.abc import Callable
@@ -25,7 +26,7 @@ def _array(value: Any) -> Any:
         return value
     return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #0a4746b8
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #2a09ebbb
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) is torch.float16 else value for value in arguments]
@@ -53,6 +54,8 @@ attention_forward = _bind(_core.attention_forward, outputs=2)
 attention_backward = _bind(_core.attention_backward, outputs=3)
 synaptic_forward = _bind(_core.synaptic_forward, outputs=4)
 synaptic_backward = _bind(_core.synaptic_backward, outputs=4)
+store_forward = _bind(_core.store_forward, outputs=2)
+store_backward = _bind(_core.store_backward, outputs=4)
 latch_forward = _bind(_core.latch_forward, outputs=3)
 drop_out = _bind(_core.drop_out, outputs=1)
 route_choose = _bind(_core.route_choose, outputs=1)

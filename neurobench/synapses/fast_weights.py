@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SLOW_DECAY', 'UNITS', 'FastWeights']
 
-# %% ../../nbs/03_synapses/03_fast_weights.ipynb #ff04c549
+# %% ../../nbs/03_synapses/03_fast_weights.ipynb #526dcac9
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..config.sections import ModelConfig
 from ..kernels.bank import forget_at
-from ..kernels.fast_weights import Chunks, read_and_write
+from ..kernels.fast_weights import read_and_write
 from ..kernels.latch import LEVELS, Latch, consolidation_gain
 from ..kernels.recurrence import scan, starting_state, state_dtype
 from ..members.base import Member, Output, Span, State, mean_of
@@ -46,7 +46,7 @@ def _norms(key: Tensor, y: Tensor, decay: Tensor, store: Tensor | None, span: Sp
     stores = scan(forget_at(span.reset, decay**counts), writes, None if store is None else store.flatten(1))
     return stores.unflatten(2, (key.shape[2], -1)).square().sum(2).sqrt()
 
-# %% ../../nbs/03_synapses/03_fast_weights.ipynb #0dea86ec
+# %% ../../nbs/03_synapses/03_fast_weights.ipynb #970c5d0a
 class FastWeights(Member):
     """Adds to a layer's output `y` what its input `x` recalls. Where `active` is false, a token leaves no trace."""
 
@@ -74,9 +74,9 @@ class FastWeights(Member):
             self.signal("write_gate", (gate + self.gate_bias).sigmoid(), UNITS),
         )
         eligible, trace = _eligibility(cue, self.trace_logit.sigmoid(), state.get("eligibility"), span, active)
-        query, key, chunks = cue * self.ramp(self.eta), eligible * gate, Chunks.of(cue, span.reset, active)
+        query, key = cue * self.ramp(self.eta), eligible * gate
         log_decay = F.logsigmoid(self.decay_logit) + math.log(SLOW_DECAY)
-        read, fast = read_and_write(query, key, y, log_decay, state.get("fast"), chunks)
+        read, fast = read_and_write(query, key, y, log_decay, state.get("fast"), span.reset, active)
         if self.watched("fast_weight_norm"):
             self.show("fast_weight_norm", _norms(key, y, log_decay.exp(), state.get("fast"), span, active), UNITS)
         output, carried = y + self.signal("fast_read", read, UNITS), {"eligibility": trace, "fast": fast}
@@ -87,7 +87,13 @@ class FastWeights(Member):
         gain, levels, _ = self.recurrent_signals(partial(gains, True), UNITS) if self.watched(*LEVELS) else gains()
         key = key * (self.log_eta_slow.exp() * span.gains.get("consolidation", 1))
         read, slow = read_and_write(
-            query, key, y * gain, torch.full_like(log_decay, math.log(SLOW_DECAY)), state.get("slow"), chunks
+            query,
+            key,
+            y * gain,
+            torch.full_like(log_decay, math.log(SLOW_DECAY)),
+            state.get("slow"),
+            span.reset,
+            active,
         )
         read = self.signal("slow_read", read, UNITS)
         for index, name in enumerate(LEVELS if self.training else (), 1):
