@@ -167,5 +167,6 @@ def store_backward(
     to_query: _Array,
     to_key: _Array,
     to_value: _Array,
+    to_decay: _Array,
     threads: int,
 ) -> None: ...

@@ -4,7 +4,7 @@
 use crate::parallel::{Tiling, for_each};
 use crate::vector::{Element, LANES, Vector, load, row, row_mut, splat, store, store_all};
 use fearless_simd::{Level, dispatch, prelude::*};
-use ndarray::{ArrayView1, ArrayView2, ArrayView3, ArrayViewMut1, ArrayViewMut3, Axis, s};
+use ndarray::{ArrayView1, ArrayView2, ArrayView3, ArrayViewMut1, ArrayViewMut2, ArrayViewMut3, Axis, s};
 
 pub struct Stream<'a, T> {
     /// (batch, time, rank)
@@ -21,6 +21,7 @@ pub struct Stream<'a, T> {
 }
 
 /// A (rank, units) matrix.
+#[derive(Clone)]
 struct Matrix<S: Simd>(Vec<Vec<Vector<S>>>);
 
 #[inline(always)]
@@ -70,6 +71,31 @@ impl<S: Simd> Matrix<S> {
         }
     }
 
+    /// For `self`, the slope of `weights` against the log of their decay: returns `left @ self @ right`, lane
+    /// by lane, and then follows `weights` through a write if there is one.
+    #[inline(always)]
+    fn read_slope(
+        &mut self,
+        weights: &Self,
+        decay: Option<f32>,
+        left: ArrayView1<f32>,
+        right: &[Vector<S>],
+    ) -> Vector<S> {
+        let zero = splat(right[0].simd, 0.0);
+        let mut total = zero;
+        for ((slopes, vectors), left) in self.0.iter_mut().zip(&weights.0).zip(left) {
+            let mut sum = zero;
+            for ((slope, vector), right) in slopes.iter_mut().zip(vectors).zip(right) {
+                sum = slope.mul_add(*right, sum);
+                if let Some(decay) = decay {
+                    *slope = (*slope + *vector) * decay;
+                }
+            }
+            total = sum.mul_add(*left, total);
+        }
+        total
+    }
+
     /// Sets `out` to `self @ right`.
     #[inline(always)]
     fn dots(&self, simd: S, right: &[Vector<S>], out: ArrayViewMut1<f32>) {
@@ -112,56 +138,92 @@ impl<T: Element> Stream<'_, T> {
         });
     }
 
-    /// From the gradient of the reads, fills those of the query, the key and the value. A first walk replays
-    /// the store, and a second takes its gradient back through time.
+    /// From the gradient of the reads, fills those of the query, the key and the value, and each sequence's of
+    /// the log of the decay unless that is empty.
     pub fn backward(
         &self,
         grad: ArrayView3<T>,
-        [to_query, to_key]: [ArrayViewMut3<f32>; 2],
+        to_cues: [ArrayViewMut3<f32>; 2],
         to_value: ArrayViewMut3<T>,
+        to_decay: &mut [f32],
         threads: usize,
     ) {
-        let sequences = to_query
-            .into_outer_iter_mut()
-            .zip(to_key.into_outer_iter_mut())
-            .zip(to_value.into_outer_iter_mut());
-        for_each(
-            self.threads(threads),
-            sequences.enumerate(),
-            |(b, ((mut to_query, mut to_key), mut to_value))| {
-                dispatch!(Level::new(), simd => {
-                    let mut weights = Matrix::load(simd, self.initial.index_axis(Axis(0), b));
-                    let mut vectors = weights.0[0].clone();
-                    for t in 0..to_query.nrows() {
-                        if self.reset[[b, t]] {
-                            weights.clear(simd);
-                        }
-                        fill(simd, &mut vectors, grad.slice(s![b, t, ..]));
-                        weights.dots(simd, &vectors, to_query.row_mut(t));
-                        if self.active[[b, t]] {
-                            fill(simd, &mut vectors, self.value.slice(s![b, t, ..]));
-                            weights.write(self.decay, self.key.slice(s![b, t, ..]), &vectors);
-                        }
-                    }
-                    weights.clear(simd);
-                    for t in (0..to_query.nrows()).rev() {
-                        let active = self.active[[b, t]];
-                        if active {
-                            fill(simd, &mut vectors, self.value.slice(s![b, t, ..]));
-                            weights.dots(simd, &vectors, to_key.row_mut(t));
-                            weights.mix(simd, self.key.slice(s![b, t, ..]), to_value.row_mut(t));
-                        } else {
-                            to_key.row_mut(t).fill(0.0);
-                            to_value.row_mut(t).fill(T::default());
-                        }
-                        fill(simd, &mut vectors, grad.slice(s![b, t, ..]));
-                        weights.write(if active { self.decay } else { 1.0 }, self.query.slice(s![b, t, ..]), &vectors);
-                        if self.reset[[b, t]] {
-                            weights.clear(simd);
-                        }
-                    }
-                });
-            },
-        );
+        let ([to_query, to_key], mut to_decay) =
+            (to_cues.map(|to| to.into_outer_iter_mut()), to_decay.iter_mut());
+        let sequences = to_query.zip(to_key).zip(to_value.into_outer_iter_mut()).enumerate();
+        let tasks = sequences.map(|task| (task, to_decay.next()));
+        for_each(self.threads(threads), tasks, |((b, ((to_query, to_key), to_value)), to_decay)| {
+            let grad = grad.index_axis(Axis(0), b);
+            dispatch!(Level::new(), simd => {
+                let store = self.replay(simd, b, grad, to_query, to_decay);
+                self.walk_back(store, b, grad, to_key, to_value);
+            });
+        });
+    }
+
+    /// The gradients that need the store as it was at each token. Returns it, for its room.
+    #[inline(always)]
+    fn replay<S: Simd>(
+        &self,
+        simd: S,
+        b: usize,
+        grad: ArrayView2<T>,
+        mut to_query: ArrayViewMut2<f32>,
+        to_decay: Option<&mut f32>,
+    ) -> Matrix<S> {
+        let mut weights = Matrix::load(simd, self.initial.index_axis(Axis(0), b));
+        let (mut vectors, mut slopes, mut total) = (weights.0[0].clone(), weights.clone(), splat(simd, 0.0));
+        slopes.clear(simd);
+        for t in 0..grad.nrows() {
+            let decay = self.active[[b, t]].then_some(self.decay);
+            if self.reset[[b, t]] {
+                weights.clear(simd);
+                slopes.clear(simd);
+            }
+            fill(simd, &mut vectors, grad.row(t));
+            weights.dots(simd, &vectors, to_query.row_mut(t));
+            if to_decay.is_some() {
+                total += slopes.read_slope(&weights, decay, self.query.slice(s![b, t, ..]), &vectors);
+            }
+            if let Some(decay) = decay {
+                fill(simd, &mut vectors, self.value.slice(s![b, t, ..]));
+                weights.write(decay, self.key.slice(s![b, t, ..]), &vectors);
+            }
+        }
+        if let Some(to_decay) = to_decay {
+            *to_decay = total.reduce_sum();
+        }
+        weights
+    }
+
+    /// The gradients that need the store's own, which is the same recurrence backwards.
+    #[inline(always)]
+    fn walk_back<S: Simd>(
+        &self,
+        mut adjoint: Matrix<S>,
+        b: usize,
+        grad: ArrayView2<T>,
+        mut to_key: ArrayViewMut2<f32>,
+        mut to_value: ArrayViewMut2<T>,
+    ) {
+        let mut vectors = adjoint.0[0].clone();
+        let simd = vectors[0].simd;
+        adjoint.clear(simd);
+        for t in (0..grad.nrows()).rev() {
+            let active = self.active[[b, t]];
+            if active {
+                fill(simd, &mut vectors, self.value.slice(s![b, t, ..]));
+                adjoint.dots(simd, &vectors, to_key.row_mut(t));
+                adjoint.mix(simd, self.key.slice(s![b, t, ..]), to_value.row_mut(t));
+            } else {
+                to_key.row_mut(t).fill(0.0);
+                to_value.row_mut(t).fill(T::default());
+            }
+            fill(simd, &mut vectors, grad.row(t));
+            adjoint.write(if active { self.decay } else { 1.0 }, self.query.slice(s![b, t, ..]), &vectors);
+            if self.reset[[b, t]] {
+                adjoint.clear(simd);
+            }
+        }
     }
 }

@@ -40,11 +40,15 @@ stream_function! {
 }
 
 stream_function! {
-    store_backward(py, stream, threads, grad: Either, mut to_query: Out3<f32>, mut to_key: Out3<f32>, to_value: Either,) {
+    store_backward(
+        py, stream, threads, grad: Either, mut to_query: Out3<f32>, mut to_key: Out3<f32>, to_value: Either,
+        mut to_decay: numpy::PyReadwriteArray1<f32>,
+    ) {
         let (grad, mut to_value): (In3<T>, Out3<T>) = (grad.extract()?, to_value.extract()?);
         let (grad, to_value) = (grad.as_array(), to_value.as_array_mut());
         let to_cues = [to_query.as_array_mut(), to_key.as_array_mut()];
-        py.detach(|| stream.backward(grad, to_cues, to_value, threads));
+        let to_decay = to_decay.as_slice_mut()?;
+        py.detach(|| stream.backward(grad, to_cues, to_value, to_decay, threads));
     }
 }
 
