@@ -32,6 +32,9 @@ def bank_forward(
     last: _Array,
     threads: int,
 ) -> None: ...
+def bank_signals(
+    projected: _Array, parameters: _Array, reset: _Array, initial: _Array, signals: _Array, threads: int
+) -> None: ...
 def bank_backward(
     projected: _Array,
     parameters: _Array,

@@ -112,6 +112,21 @@ mod _core {
     }
 
     #[pyfunction]
+    fn bank_signals(
+        py: Python,
+        projected: In4<f32>,
+        parameters: In2<f32>,
+        reset: In2<bool>,
+        initial: In2<f32>,
+        mut signals: Out4<f32>,
+        threads: usize,
+    ) {
+        let bank = bank_of(&projected, &parameters, &reset, Dropout { probability: 0.0, seed: 0 });
+        let (initial, signals) = (initial.as_array(), signals.as_array_mut());
+        py.detach(|| bank::watch(&bank, initial, signals, threads));
+    }
+
+    #[pyfunction]
     fn bank_backward(
         py: Python,
         projected: Either,

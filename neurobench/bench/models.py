@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Side', 'learner_of', 'race_steps', 'bench_step']
 
-# %% ../../nbs/12_bench/03_models.ipynb #ce9699d2
+# %% ../../nbs/12_bench/03_models.ipynb #fbcf3a65
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -28,12 +28,13 @@ from ..trainer.learner import Learner
 from ..trainer.pace import peak_flops, peak_memory
 from ..trainer.world import World
 
-# %% ../../nbs/12_bench/03_models.ipynb #0cccc245
+# %% ../../nbs/12_bench/03_models.ipynb #50198721
 class Side(NamedTuple):
     preset: str
     overrides: tuple[tuple[str, object], ...]
     backend: str = "auto"
     loop: bool = False
+    reuses_memory: bool = True
 
 
 def learner_of(side: Side, device: torch.device) -> tuple[Learner, dict[str, torch.Tensor]]:
@@ -46,21 +47,17 @@ def learner_of(side: Side, device: torch.device) -> tuple[Learner, dict[str, tor
     return Learner(build_model(cfg), cfg, world), {name: value.to(device) for name, value in inputs.items()}
 
 
-_held = ExitStack()  # by a side's process, until it ends
-
-
-@cache
-def _learner(side: Side, device: torch.device) -> tuple[Learner, dict[str, torch.Tensor]]:
-    _held.enter_context(reusing_memory())
-    return learner_of(side, device)
+_learner = cache(learner_of)
 
 
 def _step_seconds(side: Side, device: torch.device) -> float:
-    with use(side.backend):
+    with use(side.backend), reusing_memory() if side.reuses_memory else nullcontext():
         learner, inputs = _learner(side, device)
+        if side.reuses_memory:
+            learner.learn(inputs)
         return seconds(partial(learner.learn, inputs), device, 1 if device.type == "cpu" else 5)
 
-# %% ../../nbs/12_bench/03_models.ipynb #690f789f
+# %% ../../nbs/12_bench/03_models.ipynb #34ad0bea
 def _usage(side: Side, device: torch.device) -> dict[str, float]:
     usage = {"peak MB": peak_memory(device) / 1e6}
     if device.type == "cuda":
@@ -82,7 +79,9 @@ def race_steps(sides: dict[str, Side], device: torch.device, rounds: int) -> Row
         def step(name: str) -> float:
             return workers[name].submit(_step_seconds, sides[name], device).result()
 
-        for warming in [workers[name].submit(_step_seconds, side, device) for name, side in sides.items()]:
+        for warming in [
+            workers[name].submit(_step_seconds, side, device) for name, side in sides.items() if device.type == "cuda"
+        ]:
             warming.result()  # the sides compile at the same time
         rows = in_turn({name: partial(step, name) for name in sides}, rounds)
         return [
@@ -90,16 +89,26 @@ def race_steps(sides: dict[str, Side], device: torch.device, rounds: int) -> Row
             for name, row in zip(sides, rows, strict=True)
         ]
 
-# %% ../../nbs/12_bench/03_models.ipynb #cb230bc8
-def _cpu_sides(preset: str, dropout: float, precisions: list[str], small: bool) -> dict[str, Side]:
-    def side(precision: str, backend: str = "reference", compiled: bool = False, loop: bool = False) -> Side:
+# %% ../../nbs/12_bench/03_models.ipynb #e09e3429
+def _cpu_races(preset: str, precisions: list[str], small: bool) -> dict[str, dict[str, Side]]:
+    def side(precision: str, dropout: float, backend: str = "reference", compiled: bool = False) -> Side:
         overrides = {"train.precision": precision, "model.dropout": dropout, "train.compile": compiled}
-        return Side(preset, tuple(overrides.items()), backend, loop)
+        return Side(preset, tuple(overrides.items()), backend)
 
-    sides = {f"neurobench, {precision}": side(precision, "auto") for precision in precisions}
-    sides |= {} if small else {f"reference, compiled, {precisions[0]}": side(precisions[0], compiled=True)}
-    eager = {"reference, eager, fp32": side("fp32"), "the same with a loop for its scan": side("fp32", loop=True)}
-    return sides | (dict(list(eager.items())[: 1 if small else 2]) if dropout else {})
+    races, best = {}, precisions[0]
+    for dropout in [] if small else [0.1, 0]:
+        races[f"{preset}, dropout {dropout}"] = {
+            **{f"neurobench, {precision}": side(precision, dropout, "auto") for precision in precisions},
+            f"reference, compiled, {best}": side(best, dropout, compiled=True)._replace(reuses_memory=False),
+            "the same, lent our reuse of memory": side(best, dropout, compiled=True),
+            "eager, with that and a loop for its scan": side(best, dropout)._replace(loop=True),
+        }
+    return races | {
+        f"{preset}, fp32": {
+            "neurobench": side("fp32", 0.1, "auto"),
+            "reference, eager": side("fp32", 0.1)._replace(reuses_memory=False),
+        }
+    }
 
 
 def _gpu_sides(preset: str) -> dict[str, Side]:
@@ -109,17 +118,17 @@ def _gpu_sides(preset: str) -> dict[str, Side]:
     peers = {"reference, compiled": ungraphed, "reference, compiled, as a graph": graphed}
     return {"neurobench": ours} | ({} if preset == "large" else peers)
 
-# %% ../../nbs/12_bench/03_models.ipynb #7354b213
+# %% ../../nbs/12_bench/03_models.ipynb #f57336bf
 def bench_step(device: torch.device, small: bool) -> Iterator[tuple[str, Rows]]:
     gpu, usual = device.type == "cuda", "quick" if small else "squishy"
     precisions = ["bf16"] if gpu else ["bf16", "fp32"] if has_bfloat16(device) and not small else ["fp32"]
     if gpu:
         races = {f"{preset}, bf16": _gpu_sides(preset) for preset in [usual] + ["large"] * (not small)}
     else:
-        races = {f"{usual}, dropout {p}": _cpu_sides(usual, p, precisions, small) for p in [0.1] + [0] * (not small)}
+        races = _cpu_races(usual, precisions, small)
     rates = {name: matmul_rate(device, DTYPES[name], 256 if small else 8192 if gpu else 2048) for name in precisions}
     for title, sides in races.items():
-        rows = race_steps(sides, device, 1 if small or title.startswith("large") else 5)
+        rows = race_steps(sides, device, 1 if small or title.startswith("large") else 5 if gpu else 3)
         for row, side in zip(rows, sides.values(), strict=True):
             cfg = Config.load(side.preset, dict(side.overrides))
             achieved, peak = step_flops(cfg) / (row["ms"] / 1000), peak_flops(device, cfg.train.precision)

@@ -52,7 +52,7 @@ def in_turn(sides: Mapping[str, Callable[[], float]], rounds: int, warmup: int =
     ours = next(iter(medians.values()))
     return [{"side": name, "ms": 1000 * median, "times ours": median / ours} for name, median in medians.items()]
 
-# %% ../../nbs/12_bench/00_timing.ipynb #fd7d5033
+# %% ../../nbs/12_bench/00_timing.ipynb #f91c152e
 def copy_bandwidth(device: torch.device, megabytes: int = 512) -> float:
     """Bytes read and written each second by a large copy."""
     source, target = torch.ones(2, megabytes << 18, device=device)
@@ -63,4 +63,4 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int = 2048) -> f
     """Floating-point operations each second in a large matrix product, by the fastest routine at hand."""
     left, right, out = torch.randn(3, size, size, device=device).to(dtype)
     routines = [partial(torch.mm, left, right, out=out), partial(linear, left, right)]
-    return 2 * size**3 / min(seconds(routine, device, 2) for routine in routines for _ in range(4))
+    return 2 * size**3 / min(seconds(routine, device, 2) for _ in range(16) for routine in routines)

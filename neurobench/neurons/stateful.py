@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['initial_half_lives', 'Selective', 'Stateful', 'Memoryless']
 
-# %% ../../nbs/03_blocks/03_stateful.ipynb #91c65ba5
+# %% ../../nbs/03_blocks/03_stateful.ipynb #8eb34bb0
 import math
 
 import torch
@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..config.sections import ModelConfig
-from ..kernels.bank import bank_equations, neuron_bank
+from ..kernels.backends import eager_rust
+from ..kernels.bank import bank_equations, bank_signals, neuron_bank
 from ..kernels.noise import dropout
 from ..members.base import Span, State
 from .base import Bank
 from ..registry.builtin import MixSettings, TimeScaleSettings
 
-# %% ../../nbs/03_blocks/03_stateful.ipynb #9a7a3151
+# %% ../../nbs/03_blocks/03_stateful.ipynb #0d49921d
 class _MixingBank(Bank):
     parts = 3  # raw, gate, modulation
 
@@ -33,12 +34,21 @@ class _MixingBank(Bank):
         """Each neuron's decay rate, and the bias of its step size."""
         raise NotImplementedError
 
+    def _only_read(self, projected: Tensor) -> bool:
+        plain = projected.dtype == torch.float32 and not projected.requires_grad and eager_rust(projected)
+        return plain and not any(tap.edit for _, tap in self.taps)
+
     def neurons(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
         projected = self.project(x).unflatten(-1, (self.parts, -1))
         rate, delta_bias = self.rate_and_bias()
         parameters = torch.stack([rate, self.state_weight_logit.sigmoid(), delta_bias])
-        if self.taps:
-            self.show("state_weight", parameters[1], ("neuron",))
+        self.show("state_weight", parameters[1], ("neuron",))
+        if self.taps and self._only_read(projected):
+            signals = bank_signals(projected, parameters, state.get("state"), span.reset)
+            for name, value in signals.items():
+                self.show(name, value)
+            hidden, last = dropout(signals["hidden"], self.dropout), signals["state"][:, -1]
+        elif self.taps:
             hidden, states = bank_equations(
                 projected, parameters, lambda a, u: self.recur(a, u, state, span)[0], self.signal
             )
