@@ -91,6 +91,7 @@ def test_files_as_windows_saves_them(tmp_path, name, content):
     ("content", "message"),
     [
         (b"[train\n", "line 1"),
+        (b"# to do", "sets nothing"),
         (b"[train]\nstep = 3", "train.step: no such setting"),
         (b'preset = "quik"', "did you mean 'quick'"),
         ("x".encode("utf-16"), "cannot be decoded"),

@@ -75,7 +75,7 @@ def _why_idle(key: str, roles: Mapping[str, Role], values: Mapping[str, Any]) ->
             return f"{other} is {values.get(other)}"
     return None
 
-# %% ../../nbs/01_config/02_config.ipynb #53bacefb
+# %% ../../nbs/01_config/02_config.ipynb #98255b75
 def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dotted values of a preset, and those of a file that goes on top of it."""
     path = Path(source).expanduser()
@@ -87,6 +87,8 @@ def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     with reading(path, ValueError):
         parse = tomllib.loads if path.suffix.lower() == ".toml" else json.loads
         values = flatten(parse(path.read_text(encoding="utf-8-sig")))
+    if not values:
+        raise NeurobenchError(f"{path} sets nothing; give it settings, or name a preset")
     values.pop("format_version", None)
     preset = values.pop("preset", None)
     if preset is not None and str(preset) not in PRESETS:
