@@ -15,8 +15,8 @@ quickstart: $(INSTALLED) ## Compare four banks over three seeds, on `stories` or
 
 test: $(INSTALLED) ## pytest, the notebooks' examples and the Rust tests
 	cargo test --quiet
-	$(BIN)/nbdev_test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: $(INSTALLED) ## Style, types, import layers, and that the package is what the notebooks export
 	$(BIN)/ruff check .

@@ -90,14 +90,14 @@ def check_grouped(device: torch.device, dtype: torch.dtype, width: int) -> None:
     grouped.grouped_backward(given, rows, offsets, results[2])
     _compare("grouped product", results, [expected, *torch.autograd.grad(expected, inputs, grad)])
 
-# %% ../../../nbs/02_kernels/29_triton_first_use.ipynb #e00f63d7
+# %% ../../../nbs/02_kernels/29_triton_first_use.ipynb #fb9c9f22
 def check_synaptic(device: torch.device, delay: int, probability: float, options: tuple[int, int, int, float]) -> None:
     query, key, value, logit, grad = _draw((1, 2, 6, 4), (1, 2, 6, 4), (1, 2, 6, 4), (2, 20), (1, 2, 6, 4))
     time, inputs = torch.arange(6)[None], (query, key, value, (logit / 2 - 1).sigmoid())
     release = (inputs[3], time % 4 == 2, torch.tensor(0.5), options, at_rest(delay, key).repeat(1, 2, 1, 6))
     call = Call(query, key, value, time.clamp(max=4), 5, probability, torch.tensor(7), *release)
     expected = walk(Problem.of(call), partial(reference_answer, {}), 6)[0][None]
-    moved = [
+    moved: list[Any] = [
         x.detach().to(device, torch.float32 if x.is_floating_point() else None) if torch.is_tensor(x) else x
         for x in call
     ]

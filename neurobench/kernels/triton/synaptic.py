@@ -15,11 +15,11 @@ from ..lateral import inhibit, inhibit_backward
 from ..synaptic_blocks import SIGNALS, Call, Problem, walk
 from .release import release_backward, release_forward
 
-# %% ../../../nbs/02_kernels/28b_triton_synaptic.ipynb #afdaf0c4
+# %% ../../../nbs/02_kernels/28b_triton_synaptic.ipynb #7f9e999d
 BLOCK = 256
 
 
-def _for_kernel(p: Problem, rows: slice, keys: slice) -> tuple[Any, ...]:
+def _for_kernel(p: Problem, rows: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor, tuple[Any, ...]]:
     return p.queries[:, rows], p.kinetics, p.seed, (keys.start, p.estimator, p.vesicles, p.temperature, p.probability)
 
 
