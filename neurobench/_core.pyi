@@ -32,9 +32,7 @@ def bank_forward(
     last: _Array,
     threads: int,
 ) -> None: ...
-def bank_signals(
-    projected: _Array, parameters: _Array, reset: _Array, initial: _Array, signals: _Array, threads: int
-) -> None: ...
+def bank_gates(projected: _Array, parameters: _Array, reset: _Array, gates: _Array, threads: int) -> None: ...
 def bank_backward(
     projected: _Array,
     parameters: _Array,

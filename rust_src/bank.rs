@@ -323,34 +323,26 @@ pub fn forward<T: Element>(
     });
 }
 
-/// Fills `signals` (batch, 6, time, neurons) with the gate, decay, update, state, modulation and output.
-pub fn watch(bank: &Bank<f32>, initial: ArrayView2<f32>, signals: ArrayViewMut4<f32>, threads: usize) {
+/// Fills `gates` (batch, 3, time, neurons) with the gate, the decay and the update, none of which needs the state.
+pub fn gates(bank: &Bank<f32>, gates: ArrayViewMut4<f32>, threads: usize) {
     let tiling = bank.tiling(threads);
-    for_each(
-        tiling.threads,
-        tiling.tiles().zip(tiling.split(signals)),
-        |((sequence, neurons), mut signals)| {
-            let (initial, tile) =
-                (&row(initial.row(sequence))[neurons.clone()], bank.tile(sequence, neurons));
-            dispatch!(Level::new(), simd => {
-                let mut states = load_all(simd, initial);
-                let mut deltas = unit_deltas(simd, states.len());
-                for (t, mut signals) in signals.axis_iter_mut(Axis(1)).enumerate() {
-                    let (token, mut rows) = (tile.token(t), signals.rows_mut().into_iter().map(row_mut));
-                    let mut rows = [(); 6].map(|()| rows.next().expect("there are six signals"));
-                    tile.deltas(simd, token, &mut deltas);
-                    for (i, (state, delta)) in states.iter_mut().zip(&deltas).enumerate() {
-                        let n = tile.step(token, i, *delta, if tile.reset[t] { splat(simd, 0.0) } else { *state });
-                        *state = n.state;
-                        let values = [n.gate, n.decay, n.intake * n.gate * n.content, n.state, n.gain - 1.0, n.mixed * n.gain];
-                        for (value, row) in values.into_iter().zip(&mut rows) {
-                            store(value, row, i);
-                        }
+    for_each(tiling.threads, tiling.tiles().zip(tiling.split(gates)), |((sequence, neurons), mut gates)| {
+        let (vectors, tile) = (neurons.len().div_ceil(LANES), bank.tile(sequence, neurons));
+        dispatch!(Level::new(), simd => {
+            let mut deltas = unit_deltas(simd, vectors);
+            for (t, mut gates) in gates.axis_iter_mut(Axis(1)).enumerate() {
+                let (token, mut rows) = (tile.token(t), gates.rows_mut().into_iter().map(row_mut));
+                let mut rows = [(); 3].map(|()| rows.next().expect("there are three"));
+                tile.deltas(simd, token, &mut deltas);
+                for (i, delta) in deltas.iter().enumerate() {
+                    let n = tile.step(token, i, *delta, splat(simd, 0.0));
+                    for (value, row) in [n.gate, n.decay, n.state].into_iter().zip(&mut rows) {
+                        store(value, row, i);
                     }
                 }
-            });
-        },
-    );
+            }
+        });
+    });
 }
 
 /// Where `backward` writes. `parameters` is (batch, 3, neurons), for the caller to sum over the batch.

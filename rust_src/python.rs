@@ -112,18 +112,17 @@ mod _core {
     }
 
     #[pyfunction]
-    fn bank_signals(
+    fn bank_gates(
         py: Python,
         projected: In4<f32>,
         parameters: In2<f32>,
         reset: In2<bool>,
-        initial: In2<f32>,
-        mut signals: Out4<f32>,
+        mut gates: Out4<f32>,
         threads: usize,
     ) {
         let bank = bank_of(&projected, &parameters, &reset, Dropout { probability: 0.0, seed: 0 });
-        let (initial, signals) = (initial.as_array(), signals.as_array_mut());
-        py.detach(|| bank::watch(&bank, initial, signals, threads));
+        let gates = gates.as_array_mut();
+        py.detach(|| bank::gates(&bank, gates, threads));
     }
 
     #[pyfunction]

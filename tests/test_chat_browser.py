@@ -65,6 +65,13 @@ def test_a_fine_tuned_model_answers_held_out_questions(page, tmp_path):  # noqa:
     assert all(url.startswith(address) for url in requested)
 
 
+# From inside the page, since the whole reply can take less time than a click from outside.
+CLICK_AS_THE_REPLY_BEGINS = """(stop) => new MutationObserver((_, watch) => {
+  const begun = document.querySelectorAll(".reply")[1]?.textContent.includes("aa");
+  if (begun && stop.checkVisibility()) watch.disconnect(), stop.click();
+}).observe(document.body, { childList: true, subtree: true })"""
+
+
 def check_markup_colours_and_stop(view, parrot):
     sample_with(view, Temperature=0, Max_tokens=3)
     assert say(view, HOSTILE) == 3 * HOSTILE and view.locator(".start").text_content() == HOSTILE
@@ -86,9 +93,8 @@ def check_markup_colours_and_stop(view, parrot):
     expect(view.get_by_label("message", exact=True)).to_have_value("aaa")
 
     sample_with(view, Max_tokens=4096)
+    view.get_by_role("button", name="Stop", include_hidden=True).evaluate(CLICK_AS_THE_REPLY_BEGINS)
     send(view, "aaa")
-    expect(view.locator(".reply").nth(1)).to_contain_text("aa")  # while it is still being drawn
-    view.get_by_role("button", name="Stop").click()
     expect(view.locator(".assistant").last).to_contain_text("Stopped")
 
 

@@ -177,7 +177,7 @@ def test_every_benchmark_runs(tmp_path):
     assert result.returncode == 0, result.stderr
     _machine, *tables = json.loads((tmp_path / "figures.json").read_text()).values()
     assert len(tables) >= len(names) and all(len(rows) > 1 for rows in tables)
-    assert all(row.get("ms", row.get("ms, quick")) > 0 for rows in tables for row in rows)
+    assert all(min(row[key] for key in row if key.startswith("ms")) > 0 for rows in tables for row in rows)
     _, (_, rows) = run_benchmarks(["scan"], "cpu", small=True, against=tmp_path / "figures.json")
     assert [row["times saved"] for row in rows] == [
         row["ms"] / then["ms"] for row, then in zip(rows, tables[0], strict=True)

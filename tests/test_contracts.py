@@ -62,7 +62,7 @@ BROKEN = {
     "streams": lambda self, x, state, span: (self.recur(x.sigmoid(), x, {}, span)[0], {}),
     "resets": ignores_reset,
     "bounded": lambda self, x, state, span: (x, self.recur(torch.ones_like(x), x, state, span)[1]),
-    "backends_agree": lambda self, x, state, span: (x.bfloat16().to(x.dtype), {}),
+    "backends_agree": lambda self, x, state, span: (x if x.dtype == torch.float64 else x.bfloat16().float(), {}),
     "knobs_act": lambda self, x, state, span: (x, {}),
 }
 

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 import openai
 import pytest
@@ -188,7 +189,10 @@ def test_a_port_that_is_taken_is_named(address, run):
 
 def test_the_command_serves_on_loopback_and_ends_quietly_in_mid_reply(run):
     arguments = command("chat", run.path, "--web", "--port=0", "--limit=max_tokens=1e6")
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as server:
         try:
             address = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
             with connect(address, "/v1/completions", ENDLESS):

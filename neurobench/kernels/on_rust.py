@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHUNK', 'ROWS', 'one_row', 'copy_to_rows', 'norm_forward', 'norm_backward', 'rotate', 'cross_entropy', 'activate',
-           'scan_forward', 'scan_backward', 'bank_forward', 'bank_signals', 'bank_backward', 'attention_forward',
+           'scan_forward', 'scan_backward', 'bank_forward', 'bank_gates', 'bank_backward', 'attention_forward',
            'attention_backward', 'synaptic_forward', 'synaptic_backward', 'store_forward', 'store_backward',
            'latch_forward', 'drop_out', 'route_choose', 'route_sort', 'route_spread', 'route_collect', 'route_dots',
            'grouped_forward', 'grouped_backward']
@@ -26,7 +26,7 @@ def _array(value: Any) -> Any:
         return value
     return (value.view(torch.uint16) if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
-# %% ../../nbs/02_kernels/08_on_rust.ipynb #60f7cf28
+# %% ../../nbs/02_kernels/08_on_rust.ipynb #f3dc0a25
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) is torch.float16 else value for value in arguments]
@@ -49,7 +49,7 @@ activate = _bind(_core.activate, outputs=1)
 scan_forward = _bind(_core.scan_forward, outputs=1)
 scan_backward = _bind(_core.scan_backward, outputs=3)
 bank_forward = _bind(_core.bank_forward, outputs=3)
-bank_signals = _bind(_core.bank_signals, outputs=1)
+bank_gates = _bind(_core.bank_gates, outputs=1)
 bank_backward = _bind(_core.bank_backward, outputs=3)
 attention_forward = _bind(_core.attention_forward, outputs=2)
 attention_backward = _bind(_core.attention_backward, outputs=3)

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['initial_half_lives', 'Selective', 'Stateful', 'Memoryless']
 
-# %% ../../nbs/03_blocks/03_stateful.ipynb #8eb34bb0
+# %% ../../nbs/03_blocks/03_stateful.ipynb #7fcff357
 import math
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +16,13 @@ from torch import Tensor, nn
 
 from ..config.sections import ModelConfig
 from ..kernels.backends import eager_rust
-from ..kernels.bank import bank_equations, bank_signals, neuron_bank
+from ..kernels.bank import bank_equations, gate_equations, neuron_bank, rust_gates
 from ..kernels.noise import dropout
 from ..members.base import Span, State
 from .base import Bank
 from ..registry.builtin import MixSettings, TimeScaleSettings
 
-# %% ../../nbs/03_blocks/03_stateful.ipynb #0d49921d
+# %% ../../nbs/03_blocks/03_stateful.ipynb #be4e1184
 class _MixingBank(Bank):
     parts = 3  # raw, gate, modulation
 
@@ -34,23 +36,23 @@ class _MixingBank(Bank):
         """Each neuron's decay rate, and the bias of its step size."""
         raise NotImplementedError
 
-    def _only_read(self, projected: Tensor) -> bool:
+    def _gates(self, projected: Tensor) -> Any:
         plain = projected.dtype == torch.float32 and not projected.requires_grad and eager_rust(projected)
-        return plain and not any(tap.edit for _, tap in self.taps)
+        edited = any(tap.edit and (tap.wants("raw") or tap.wants("gate")) for _, tap in self.taps)
+        return partial(rust_gates, projected) if plain and not edited else gate_equations
 
     def neurons(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
         projected = self.project(x).unflatten(-1, (self.parts, -1))
         rate, delta_bias = self.rate_and_bias()
         parameters = torch.stack([rate, self.state_weight_logit.sigmoid(), delta_bias])
-        self.show("state_weight", parameters[1], ("neuron",))
-        if self.taps and self._only_read(projected):
-            signals = bank_signals(projected, parameters, state.get("state"), span.reset)
-            for name, value in signals.items():
-                self.show(name, value)
-            hidden, last = dropout(signals["hidden"], self.dropout), signals["state"][:, -1]
-        elif self.taps:
+        if self.taps:
+            self.show("state_weight", parameters[1], ("neuron",))
             hidden, states = bank_equations(
-                projected, parameters, lambda a, u: self.recur(a, u, state, span)[0], self.signal
+                projected,
+                parameters,
+                lambda a, u: self.recur(a, u, state, span)[0],
+                self.signal,
+                self._gates(projected),
             )
             hidden, last = dropout(hidden, self.dropout), states[:, -1]
         else:
