@@ -53,6 +53,7 @@ stream_function! {
 }
 
 #[pyfunction]
+#[allow(clippy::too_many_arguments)]
 fn latch_forward(
     py: Python,
     output: Either,
