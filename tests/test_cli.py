@@ -172,7 +172,7 @@ def test_training_needs_no_jupyter_plotting_or_datasets(settings, tmp_path):
 def test_every_benchmark_runs(tmp_path):
     (tmp_path / "tinyshakespeare.txt").write_text("To be, or not to be. " * 400)
 
-    names = [name for name in BENCHMARKS | BY_NAME if name not in ("panel", "corpus")]
+    names = [name for name in BENCHMARKS | BY_NAME if name not in ("panel", "corpus", "features")]
     result = cli("bench", *names, "--small", "--device", "cpu", "--out", tmp_path / "figures.json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     _machine, *tables = json.loads((tmp_path / "figures.json").read_text()).values()

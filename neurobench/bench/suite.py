@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BENCHMARKS', 'BY_NAME', 'run_benchmarks']
 
-# %% ../../nbs/12_bench/06_suite.ipynb #ae902d6c
+# %% ../../nbs/12_bench/06_suite.ipynb #759dfaa1
 import json
 import platform
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ import torch
 from .corpus import bench_corpus
 from .decoding import bench_decode
 from .experts import bench_experts
+from .features import bench_features
 from .kernels import bench_bank, bench_scan
 from .models import bench_step
 from .options import bench_options
@@ -27,7 +28,7 @@ from ..errors import NeurobenchError, reading, suggest
 from ..runs.files import write_json
 from ..trainer.devices import pick_device
 
-# %% ../../nbs/12_bench/06_suite.ipynb #0893ed39
+# %% ../../nbs/12_bench/06_suite.ipynb #a45dadb1
 BENCHMARKS = {
     "scan": bench_scan,
     "bank": bench_bank,
@@ -37,7 +38,13 @@ BENCHMARKS = {
     "experts": bench_experts,
     "trace": bench_trace,
 }
-BY_NAME = {"options": bench_options, "corpus": bench_corpus, "race": bench_race, "panel": bench_panel}
+BY_NAME = {
+    "options": bench_options,
+    "features": bench_features,
+    "corpus": bench_corpus,
+    "race": bench_race,
+    "panel": bench_panel,
+}
 
 
 def _machine(device: torch.device) -> Iterator[tuple[str, Rows]]:

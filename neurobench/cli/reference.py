@@ -16,7 +16,7 @@ from ..terminal import table
 
 app = typer.Typer()
 
-# %% ../../nbs/13_cli/06_reference.ipynb #868a6d3c
+# %% ../../nbs/13_cli/06_reference.ipynb #313da190
 @app.command()
 def settings(words: Words = None, preset: Preset = "quick", plugin: Plugin = None) -> None:
     """Show every setting that acts, with its value and meaning."""
@@ -31,7 +31,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Any of scan, bank, step, decode, synapses, experts, trace, which are the default; and options, "
-            "corpus, race (needs tinyshakespeare.txt here) and panel (needs Chromium)."
+            "features, corpus, race (needs tinyshakespeare.txt here) and panel (needs Chromium)."
         ),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Default: the best there is.")] = None,
