@@ -1,4 +1,4 @@
-//! Lateral inhibition on a block of scores. `nbs/02_kernels/22_lateral.ipynb` has the equations.
+//! Lateral inhibition on a block of scores. `nbs/02_kernels/14_lateral.ipynb` has the equations.
 
 use crate::attention::Block;
 use crate::math::{sigmoid, softplus};
