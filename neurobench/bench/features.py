@@ -19,7 +19,7 @@ import neurobench as nb
 from .timing import Rows, seconds
 from ..trainer.run import Run
 
-# %% ../../nbs/15_bench/13_features.ipynb #902a0315
+# %% ../../nbs/15_bench/13_features.ipynb #0d8e6f54
 SHAPE = {"model.d_model": 200, "model.context": 100, "train.batch_size": 3, "data.documents": 20_000}
 Case = tuple[Callable[[int], object], int]
 
@@ -27,7 +27,6 @@ Case = tuple[Callable[[int], object], int]
 def _in_python(run: Run) -> dict[str, Case]:
     analysis: Any = nb.analysis
     return {
-        "generate, tokens": (lambda n: run.generate("One", n, seed=0), 100),
         "trace, tokens": (lambda n: nb.trace(run, [1] * n), 100),
         "intervene, tokens": (lambda n: nb.intervene(run, [1] * n, nb.Intervention("zero", 0, [3], 5)), 100),
         "top_contexts, tokens": (lambda n: analysis.top_contexts(run, 1, 3, max_tokens=n), 5000),
@@ -38,7 +37,7 @@ def _in_python(run: Run) -> dict[str, Case]:
         "explore and save, tokens": (lambda n: nb.explore(run, " a" * n).html(), 20),
     }
 
-# %% ../../nbs/15_bench/13_features.ipynb #78e640f8
+# %% ../../nbs/15_bench/13_features.ipynb #3eb3a9d4
 def _command(*arguments: object) -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "neurobench", *map(str, arguments)]
@@ -48,10 +47,6 @@ def _command(*arguments: object) -> None:
 def _in_a_shell(run: Run) -> dict[str, Case]:
     shape = [f"{key}={value}" for key, value in SHAPE.items()]
     return {
-        "neurobench generate, tokens": (
-            lambda n: _command("generate", run.path, "One", "--max-tokens", n, "--seed", 0),
-            100,
-        ),
         "neurobench eval, tokens": (
             lambda n: _command("eval", run.path, "--include", "positions", f"tokens={n}"),
             5000,

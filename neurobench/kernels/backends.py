@@ -6,13 +6,15 @@
 __all__ = ['BACKENDS', 'requested', 'use', 'backend_for', 'eager_rust', 'implementation', 'operator', 'empty', 'rows_contiguous',
            'as_rows']
 
-# %% ../../nbs/02_kernels/00_backends.ipynb #8279eac0
+# %% ../../nbs/02_kernels/00_backends.ipynb #94a1c3ad
 import importlib
 import importlib.util
 import os
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -104,16 +106,32 @@ class operator:
             return self.custom(*inputs)
         return (self._with_gradient if torch.is_grad_enabled() else self._function)(*inputs)
 
-# %% ../../nbs/02_kernels/00_backends.ipynb #14a934e2
+# %% ../../nbs/02_kernels/00_backends.ipynb #4370c1a0
+_SPARE: deque[np.ndarray] = deque(maxlen=4)
+
+
+def _bytes(size: int) -> np.ndarray:
+    """Uninitialised bytes that start on a cache line, as torch's own tensors do."""
+    for _ in range(len(_SPARE)):
+        with suppress(IndexError):  # another thread took it
+            if len(block := _SPARE.pop()) == size + 64:
+                break
+            _SPARE.appendleft(block)
+    else:
+        block = np.empty(size + 64, np.uint8)
+    view = block[(start := -block.ctypes.data % 64) : start + size]
+    if size <= 64 << 20:
+        weakref.finalize(view, _SPARE.append, block)
+    return view
+
+
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised, contiguous tensor on the device of `like`, by default of its type."""
     dtype = dtype or like.dtype
     traced = type(like) is not Tensor or torch.compiler.is_compiling()
     if traced or like.device.type != "cpu" or (size := torch.Size(shape).numel() * dtype.itemsize) < 4 << 20:
         return like.new_empty(shape, dtype=dtype)
-    block = np.empty(size + 64, np.uint8)
-    start = -block.ctypes.data % 64  # on a cache line, as torch's own tensors are
-    storage = torch.from_numpy(block[start : start + size]).untyped_storage()
+    storage = torch.from_numpy(_bytes(size)).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, torch.empty(shape, device="meta").stride())
 
 
