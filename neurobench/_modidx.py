@@ -2746,6 +2746,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'neurobench/trainer/world.py'),
                                           'neurobench.trainer.world._connect': ( '07_trainer/world.html#_connect',
                                                                                  'neurobench/trainer/world.py'),
+                                          'neurobench.trainer.world._leave': ( '07_trainer/world.html#_leave',
+                                                                               'neurobench/trainer/world.py'),
                                           'neurobench.trainer.world.join_world': ( '07_trainer/world.html#join_world',
                                                                                    'neurobench/trainer/world.py')},
             'neurobench.widgets.chat': { 'neurobench.widgets.chat.ChatPanel': ( '12_widgets/chat.html#chatpanel',

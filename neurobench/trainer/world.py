@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Shared', 'World', 'join_world']
 
-# %% ../../nbs/07_trainer/02_world.ipynb #a96023d7
+# %% ../../nbs/07_trainer/02_world.ipynb #4ea455cc
 import atexit
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,12 +78,18 @@ class World:
             dist.all_gather_object(values, value, self.hosts)
         return values
 
-# %% ../../nbs/07_trainer/02_world.ipynb #2e986aa9
+# %% ../../nbs/07_trainer/02_world.ipynb #40165a40
 @cache
+def _leave() -> None:
+    """A group's threads must end before Python does, and DDP's reference cycles would keep them alive."""
+    gc.collect()
+    dist.destroy_process_group()
+
+
 def _connect(device: torch.device) -> World:
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
     return World(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
 
 
