@@ -78,10 +78,10 @@ class World:
             dist.all_gather_object(values, value, self.hosts)
         return values
 
-# %% ../../nbs/07_trainer/02_world.ipynb #40165a40
+# %% ../../nbs/07_trainer/02_world.ipynb #b910bb2d
 @cache
 def _leave() -> None:
-    """A group's threads must end before Python does, and DDP's reference cycles would keep them alive."""
+    """Cycles keep the last-used group alive, and a thread of its that is still freeing a tensor aborts the exit."""
     gc.collect()
     dist.destroy_process_group()
 
