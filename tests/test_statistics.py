@@ -78,6 +78,34 @@ def test_the_seeds_needed_give_four_findings_in_five():
     assert power[0] < 0.8 < power[1]
 
 
+@given(st.floats(0.3, 1e9), st.integers(1, 1000))
+def test_the_seeds_needed_have_the_power_at_any_effect_and_level(effect, tests):
+    count, rng = seeds_needed(effect, 0.05 / tests), np.random.default_rng(0)
+
+    def power(n):
+        t = (effect * n**0.5 + rng.normal(size=40_000)) / np.sqrt(rng.chisquare(n - 1, 40_000) / (n - 1))
+        return (abs(t) > stats.t.isf(0.025 / tests, n - 1)).mean()
+
+    assert power(count) > 0.79 and (count == 2 or power(count - 1) < 0.81)
+
+
+def test_the_bootstrap_takes_flat_memory():
+    import tracemalloc
+
+    tracemalloc.start()
+    statistics.paired_test(np.random.default_rng(0).normal(size=4000))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 30e6
+
+
+@pytest.mark.parametrize("name", ["loss_reduction", "time_to_failure", "recall_errors", "fitness", "loss/improvement"])
+def test_a_direction_is_never_guessed(name):
+    scores = long({"a": [1, 2, 3], "b": [2, 3.1, 4.2]}, name)
+    assert paired_differences(scores, "a", name).verdict.tolist() == ["higher"]
+    assert paired_differences(scores, "a", name, {name: "lower"}).verdict.tolist() == ["worse"]
+
+
 def test_what_cannot_be_judged_is_said():
     scores = {"a": [1.2, 2.2, 3.2], "shift": [1.3, 2.3, 3.3], "lost": [0, math.inf, 1], "short": [0, 1.1, 9]}
     table = paired_differences(long(scores).iloc[:-1], "a")

@@ -95,7 +95,7 @@ class Search:
         return pd.DataFrame(self.result.get("runs", {"arm": [], "seed": [], "fitness": []}))
 
     def differences(self, metric: str = "fitness") -> pd.DataFrame:
-        return paired_differences(self.results, "defaults", metric)
+        return paired_differences(self.results, "defaults", metric, {"fitness": "lower"})
 
     def verdicts(self, metric: str = "fitness") -> list[str]:
         return [describe(row) for row in self.differences(metric).itertuples()]
