@@ -63,7 +63,9 @@ def _encoded(
             yield *framed(tokenizer.boundary, control, [(role, next(encodings).ids) for role, _ in messages]), size
 
 # %% ../../nbs/06_data/06_conversations.ipynb #1d9633eb
-def encode_conversations(read: Callable[[], Iterator[list[Message]]], cfg: Config, folder: Path) -> None:
+def encode_conversations(
+    read: Callable[[], Iterator[list[Message]]], cfg: Config, folder: Path, progress: bool = True
+) -> None:
     """Make a corpus in `folder` of the conversations that `read` gives."""
     data = cfg.data
 
@@ -77,7 +79,9 @@ def encode_conversations(read: Callable[[], Iterator[list[Message]]], cfg: Confi
     tokenizer = make_tokenizer(data.tokenizer, texts(), cfg.model.vocab_size).extended(CHAT_TOKENS.values(), texts())
     starts, sizes, marks = array("q", [0]), array("q"), folder / "counted.bin"
     with (folder / "tokens.bin").open("wb") as tokens, marks.open("wb") as counted:
-        for ids, written, size in tqdm(_encoded(read(), tokenizer), "tokenizing", leave=False, delay=2):
+        for ids, written, size in tqdm(
+            _encoded(read(), tokenizer), "tokenizing", leave=False, delay=2, disable=not progress
+        ):
             tokens.write(np.array(ids, token_dtype(tokenizer)).tobytes())
             counted.write((np.array(written, np.int8) - 1).tobytes())
             starts.append(starts[-1] + len(ids))

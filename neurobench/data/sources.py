@@ -10,6 +10,7 @@ import glob
 import logging
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,12 +63,20 @@ def _dataset_name(data: DataConfig) -> str | None:
     return None if local else data.source
 
 # %% ../../nbs/06_data/02_sources.ipynb #067faf3a
-def _read_dataset(name: str, data: DataConfig) -> Iterator[Piece]:
+def _read_dataset(name: str, data: DataConfig, progress: bool) -> Iterator[Piece]:
     import datasets
+    import huggingface_hub.utils
 
     streaming = data.max_tokens is not None or Path(name).is_dir()
     try:
-        dataset = datasets.load_dataset(name, data.subset, split="train", revision=data.revision, streaming=streaming)
+        with ExitStack() as restore:
+            for library in (datasets, huggingface_hub.utils):
+                if not (progress or library.are_progress_bars_disabled()):
+                    library.disable_progress_bars()
+                    restore.callback(library.enable_progress_bars)
+            dataset = datasets.load_dataset(
+                name, data.subset, split="train", revision=data.revision, streaming=streaming
+            )
         for batch in dataset.iter(256):
             for text in list(batch.values())[find_column(list(batch), data.text_column, name)]:
                 yield from document(text, name)
@@ -80,13 +89,13 @@ def _read_dataset(name: str, data: DataConfig) -> Iterator[Piece]:
         ) from error
 
 # %% ../../nbs/06_data/02_sources.ipynb #9851b751
-def open_source(data: DataConfig) -> Source:
+def open_source(data: DataConfig, progress: bool = True) -> Source:
     """The text that `data.source` names."""
     if name := _dataset_name(data):
         folder = Path(name)
         files = _files_below(folder) if folder.is_dir() else []
         content = [(str(file.relative_to(folder)), file_digest(file)) for file in files] or name
-        return Source(partial(_read_dataset, name, data), content)
+        return Source(partial(_read_dataset, name, data, progress), content)
     files = local_files(data.source)
     if data.subset or data.revision:
         raise NeurobenchError(f"data.subset and data.revision are for Hugging Face datasets, not for {data.source}")

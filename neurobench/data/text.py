@@ -29,10 +29,10 @@ def _size(piece: Piece) -> int:
     return len(piece.text.encode()) + piece.starts_document
 
 
-def _measure(pieces: Iterable[Piece], limit: int | None) -> int:
+def _measure(pieces: Iterable[Piece], limit: int | None, progress: bool) -> int:
     """The size of the text, read until it passes `limit`."""
     size = 0
-    for piece in tqdm(pieces, "reading", unit=" pieces", leave=False, delay=2):
+    for piece in tqdm(pieces, "reading", unit=" pieces", leave=False, delay=2, disable=not progress):
         size += _size(piece)
         if limit and size > limit:
             break
@@ -100,10 +100,10 @@ def _append(pieces: Iterable[Piece], tokenizer: Tokenizer, path: Path, room: int
     return tokens, text_bytes
 
 # %% ../../nbs/06_data/05_text.ipynb #cc6d68bd
-def encode_text(source: Source, cfg: Config, folder: Path) -> None:
+def encode_text(source: Source, cfg: Config, folder: Path, progress: bool = True) -> None:
     """Make a corpus in `folder` of the text of `source`."""
     data = cfg.data
-    size = _measure(source.read(), data.max_tokens)
+    size = _measure(source.read(), data.max_tokens, progress)
     if size == 0:
         raise NeurobenchError(f"data.source: {data.source} is empty; it holds no text")
     cap = data.max_tokens if data.max_tokens and size > data.max_tokens else None
@@ -112,7 +112,14 @@ def encode_text(source: Source, cfg: Config, folder: Path) -> None:
     tokenizer = make_tokenizer(data.tokenizer, training_text, cfg.model.vocab_size)
 
     stream, path = _cut(source.read(), at), folder / "tokens.bin"
-    with tqdm(desc="tokenizing", total=cap or size, unit="" if cap else "B", unit_scale=True, leave=False) as bar:
+    with tqdm(
+        desc="tokenizing",
+        total=cap or size,
+        unit="" if cap else "B",
+        unit_scale=True,
+        leave=False,
+        disable=not progress,
+    ) as bar:
         split, _ = _append(iter(stream.__next__, None), tokenizer, path, cap, bar)
         rest, held_out_bytes = _append(filter(None, stream), tokenizer, path, cap and cap - split, bar)
     if cap:
