@@ -1,13 +1,16 @@
 """CORE, against a score that is worked out here one option at a time."""
 
 import json
+import math
 import random
 import shutil
+from itertools import permutations
 from statistics import fmean
 
 import pytest
 import torch
 import yaml
+from helpers import reference_file
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
@@ -15,14 +18,16 @@ from typer.testing import CliRunner
 import neurobench as nb
 from neurobench.cli.core import app
 from neurobench.data.stories import WORDS
+from neurobench.data.tokenizer import char_tokenizer, train_bpe
 from neurobench.evaluation import bundle as reader
-from neurobench.evaluation.core import Question, core_score, option_scores
+from neurobench.evaluation.core import Question, _credit, _marks, _questions, core_score, option_scores
 from neurobench.registry.names import attentions, banks
 
 TASKS = {  # kind, solved examples, delimiter, baseline
     "pick": ("multiple_choice", 2, "\nAt the ", 33.3),
     "who": ("schema", 0, " ", 50),
     "spell": ("language_modeling", 1, "", 0),
+    "word": ("language_modeling", 0, " ", 0),
 }
 
 
@@ -37,7 +42,8 @@ def examples(rng):
         "context": f"{rng.choice(['Th', 'to t', 'with th', 'at '])}",
         "continuation": rng.choice(["e", "e ", "he"]),
     }
-    return {"pick": pick, "who": who, "spell": spell}
+    word = {"context": rng.choice(["went to ", " with", "at", "Th"]), "continuation": rng.choice(["t", "th", "a"])}
+    return {"pick": pick, "who": who, "spell": spell, "word": word}
 
 
 EXAMPLES = [examples(random.Random(seed)) for seed in range(24)]
@@ -66,48 +72,126 @@ def run(tiny, tmp_path_factory, request):
     return nb.train(cfg, tmp_path_factory.mktemp("core") / "run", progress=False)
 
 
-def accuracy_by_hand(run, label):
-    """With one token to a character, a continuation's tokens are simply the last few."""
-    (kind, shots, delimiter, _), model, right = TASKS[label], run.model(), []
-    random.Random(1337).shuffle(items := [each[label] for each in EXAMPLES])
+def spans_by_hand(items, kind, shots, delimiter, tokenizer, count=None, limit=None):
+    """Each question's gold option, and every option's ids with the place where its scored tokens start."""
+    random.Random(1337).shuffle(items := list(items))
+    items = items[:count]
 
-    def options(item):
+    def texts(item):
         if kind == "multiple_choice":
-            return [(item["query"] + delimiter, choice) for choice in item["choices"]]
+            return [item["query"] + delimiter + choice for choice in item["choices"]]
         contexts = item.get("context_options") or [item["context"].strip()]
-        return [(context + delimiter, item["continuation"]) for context in contexts]
+        return [context + delimiter + item["continuation"] for context in contexts]
+
+    def encode(text):
+        return [tokenizer.boundary, *tokenizer.backend.encode(text, add_special_tokens=False).ids]
+
+    def agreeing(columns):
+        return [len(set(column)) == 1 for column in [*columns, (0, 1)]].index(False)
 
     for index, item in enumerate(items):
         others = random.Random(1234 + index).sample(items[:index] + items[index + 1 :], shots)
-        solved, losses = "".join("".join(options(other)[other.get("gold", 0)]) + "\n\n" for other in others), []
-        longest = max(len(solved + "".join(option)) for option in options(item))
-        dropped = max(0, longest - 16) if run.config.model.positions == "learned" else 0
-        for context, continuation in options(item):
-            ids = torch.tensor(
-                [run.tokenizer.boundary, *run.tokenizer.encode((solved + context + continuation)[dropped:])]
-            )
-            logits, wanted = model(ids[None, :-1])[0][0, -len(continuation) :], ids[-len(continuation) :]
-            losses.append(torch.nn.functional.cross_entropy(logits, wanted).item())
-        chosen = losses.index(min(losses)) == item.get("gold")
-        right.append(torch.equal(logits.argmax(1), wanted) if kind == "language_modeling" else chosen)
-    return fmean(right)
+        solved = "".join(texts(other)[other.get("gold", 0)] + "\n\n" for other in others)
+        rows = [encode(solved + text) for text in texts(item)]
+        if kind == "multiple_choice":
+            starts = [agreeing(zip(*rows, strict=False))] * len(rows)
+        elif kind == "schema":
+            starts = [len(row) - agreeing(zip(*map(reversed, rows), strict=False)) for row in rows]
+        else:
+            starts = [len(encode((solved + item["context"].strip() + delimiter).strip()))]
+        cuts = [max(0, len(row) - limit) if limit else 0 for row in rows]
+        yield item.get("gold", 0), [(row[cut:], at - cut) for row, at, cut in zip(rows, starts, cuts, strict=True)]
 
 
-def test_the_score_is_the_one_worked_out_by_hand(run, bundle):
-    by_hand, result = {label: accuracy_by_hand(run, label) for label in TASKS}, core_score(run, bundle)
+def first_lowest(losses, gold):
+    """The share of the options' orders in which the first lowest loss is the gold one's."""
+    return fmean(min(order, key=losses.__getitem__) == gold for order in permutations(range(len(losses))))
+
+
+@torch.no_grad()
+def mark_by_hand(model, gold, spans):
+    losses = []
+    for ids, start in spans:
+        logits = model(torch.tensor([ids]))[0][0, start - 1 : -1]
+        wanted = torch.tensor(ids)[start:]
+        losses.append(torch.nn.functional.cross_entropy(logits, wanted).item())
+    return float(torch.equal(logits.argmax(1), wanted)) if len(spans) == 1 else first_lowest(losses, gold)
+
+
+@pytest.mark.parametrize("count", [None, 12])
+def test_the_score_is_the_one_worked_out_by_hand(run, bundle, count):
+    model, by_hand = run.model(), {}
+    limit = 16 if run.config.model.positions == "learned" else None
+    for label, (*rules, _) in TASKS.items():
+        questions = spans_by_hand([each[label] for each in EXAMPLES], *rules, run.tokenizer, count, limit)
+        by_hand[label] = fmean(mark_by_hand(model, *question) for question in questions)
+    result = core_score(run, bundle, count)
     assert all(0 < accuracy < 1 for accuracy in by_hand.values())
     assert {row["task"]: row["accuracy"] for row in result["tasks"]} == pytest.approx(by_hand)
     centred = [(100 * by_hand[label] - baseline) / (100 - baseline) for label, (*_, baseline) in TASKS.items()]
     assert result["core"] == pytest.approx(fmean(centred))
 
 
+@pytest.mark.parametrize("label", ["copa", "winograd", "lambada_openai", "piqa", "arc_easy"])
+@pytest.mark.parametrize("limit", [None, 256])
+def test_real_tasks_have_the_spans_and_marks_worked_out_by_hand(label, limit):
+    (task,) = reader.read_bundle(folder := reference_file("core-bundle"), [label])
+    entry, count = task.entry, 30
+    lines = (folder / "eval_data" / entry.dataset_uri).read_text().splitlines()
+    tokenizer = train_bpe(lines[:300], 1000)
+    rules = entry.icl_task_type, entry.num_fewshot, entry.continuation_delimiter
+    by_hand = list(spans_by_hand(map(json.loads, lines), *rules, tokenizer, count, limit))
+    questions = list(_questions(task, count, tokenizer, limit))
+    assert questions == [
+        ([ids for ids, _ in spans], [len(ids) - start for ids, start in spans], gold) for gold, spans in by_hand
+    ]
+    shape = {"d_model": 16, "vocab_size": 1000, "context": 256, "positions": "learned" if limit else "rope"}
+    model = nb.build_model(nb.Config.load("quick", {"model": shape})).eval()
+    marks = _marks(model, iter(questions), tokenizer)
+    assert sorted(marks) == pytest.approx(sorted(mark_by_hand(model, *question) for question in by_hand))
+
+
+@pytest.mark.parametrize(
+    ("label", "example", "accuracy"),
+    [
+        ("pick", {"query": "the", "choices": ["α", "β", "γ", "δ"], "gold": 0}, 0.25),
+        ("pick", {"query": "the", "choices": ["lake", "lake"], "gold": 1}, 0.5),
+        ("pick", {"query": "the", "choices": ["la", "lake"], "gold": 0}, 0.5),
+        ("who", {"context_options": ["α", "β"], "continuation": "had", "gold": 0}, 0.5),
+    ],
+)
+def test_options_that_cannot_be_told_apart_score_chance(finished, bundle, label, example, accuracy):
+    (bundle / f"eval_data/kinds/{label}.jsonl").write_text((json.dumps(example) + "\n") * 3)
+    assert core_score(finished, bundle, tasks=label)["tasks"][0]["accuracy"] == accuracy
+
+
+@given(st.lists(st.sampled_from([1.0, 2.0, math.nan]), min_size=2, max_size=4))
+def test_a_question_earns_its_mean_over_the_orders_of_its_options(losses):
+    question = Question([[0, token] for token in range(len(losses))], [1] * len(losses), 0)
+    assert _credit(question, losses) == pytest.approx(first_lowest(losses, 0))
+
+
+def test_neither_tied_logits_nor_the_unknown_token_write_a_continuation():
+    tokenizer = char_tokenizer(["ab"])
+    model = nb.build_model(nb.Config.load("quick", {"model.vocab_size": 4, "model.tie_head": False}))
+    torch.nn.init.zeros_(model.head_weight)
+    questions = [Question([[tokenizer.boundary, 0, last]], [2], 0) for last in (1, tokenizer.unknown)]
+    assert list(_marks(model, iter(questions), tokenizer)) == [1 / 16, 0]
+
+
+def test_a_sample_too_small_for_its_solved_examples_is_given_enough(finished, bundle):
+    (task,) = reader.read_bundle(bundle, ["pick"])
+    one, three = (list(_questions(task, count, finished.tokenizer, None)) for count in (1, 3))
+    assert one == three[:1]
+
+
 def test_a_zip_a_spreadsheets_table_and_the_command_agree(finished, bundle):
     expected = core_score(finished, bundle, max_per_task=5)
-    table = "\ufeffBaselines;\r\n\r\n eval task;RANDOM BASELINE\r\nPick;33,3\r\n;\r\nwho ;50 %\r\nspell;0\r\n"
+    table = "\ufeffBaselines;\r\n\r\n eval task;RANDOM BASELINE\r\nPick;33,3\r\n;\r\nwho ;50 %\r\nspell;0\r\nword;0\r\n"
     (bundle / "eval_meta_data.csv").write_bytes(table.encode())
     archive = shutil.make_archive(bundle, "zip", bundle.parent, bundle.name)
     printed = CliRunner().invoke(app, [str(finished.path), archive, "--max-per-task=5", "--json"]).stdout
-    assert json.loads(printed) == expected and [row["examples"] for row in expected["tasks"]] == [5, 5, 5]
+    assert json.loads(printed) == expected and [row["examples"] for row in expected["tasks"]] == [5] * 4
     assert core_score(finished, archive, 5, tasks="who")["core"] == expected["tasks"][1]["centred"]
 
 

@@ -6,6 +6,7 @@
 __all__ = ['Question', 'option_scores', 'core_score']
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #92d48a77
+import math
 import os
 import random
 from collections.abc import Collection, Iterator, Sequence
@@ -20,48 +21,63 @@ from tqdm import tqdm
 
 from ..data.tokenizer import Tokenizer
 from ..errors import NeurobenchError
-from .bundle import Example, Task, read_bundle
+from .bundle import Entry, Example, Task, read_bundle
 from ..kernels.loss import IGNORE
+from ..kernels.products import linear
 from ..model.language_model import LanguageModel
 from ..model.sampling import evaluating
-from ..trainer.held_out import token_scores
 from ..trainer.run import Run
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #ed4366f4
 class Question(NamedTuple):
-    ids: list[list[int]]  # of each option, from the boundary on
-    counted: list[int]  # how many at the end of each are its continuation
+    ids: list[list[int]]  # of each option
+    counted: list[int]  # how many at the end of each are scored
     gold: int
 
 
-def _question(example: Example, solved: str, delimiter: str, tokenizer: Tokenizer, limit: int | None) -> Question:
-    texts = [solved + delimiter.join(option) for option in example.options]
-    encodings = tokenizer.backend.encode_batch(texts, add_special_tokens=False)
-    starts = [len(solved + context + delimiter) for context, _ in example.options]
-    counted = [sum(end > start for _, end in each.offsets) for each, start in zip(encodings, starts, strict=True)]
-    dropped = max(0, max(map(len, encodings)) - limit) if limit else 0
-    ids = [[tokenizer.boundary, *encoding.ids[dropped:]] for encoding in encodings]
-    if not all(counted):
-        raise NeurobenchError(f"{example.where}: a continuation has no tokens")
-    if any(count >= len(option) for count, option in zip(counted, ids, strict=True)):
+def _common_prefix(rows: Sequence[list[int]]) -> int:
+    return len(os.path.commonprefix(rows))
+
+
+def _encode(texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
+    encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+    return [[tokenizer.boundary, *encoding.ids] for encoding in encodings]
+
+
+def _question(example: Example, solved: str, entry: Entry, tokenizer: Tokenizer, limit: int | None) -> Question:
+    delimiter = entry.continuation_delimiter
+    ids = _encode([solved + delimiter.join(option) for option in example.options], tokenizer)
+    if entry.icl_task_type == "multiple_choice":
+        prefix = _common_prefix(ids)
+        counted = [len(option) - prefix for option in ids]
+    elif entry.icl_task_type == "schema":
+        counted = [_common_prefix([option[:0:-1] for option in ids])] * len(ids)  # nothing predicts the boundary
+    else:
+        ((context, _),) = example.options
+        prompt = _encode([(solved + context + delimiter).strip()], tokenizer)
+        counted = [len(ids[0]) - _common_prefix(prompt + ids)]
+        if not counted[0]:
+            raise NeurobenchError(f"{example.where}: the continuation has no tokens")
+    if limit and max(counted) >= limit:
         raise NeurobenchError(f"{example.where}: a continuation does not fit the model's {limit} learned positions")
-    return Question(ids, counted, example.gold)
+    return Question([option[-limit:] for option in ids] if limit else ids, counted, example.gold)
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #da385593
-def _questions(task: Task, count: int | None, tokenizer: Tokenizer, limit: int | None) -> Iterator[Question]:
-    examples, delimiter = list(task.examples), task.entry.continuation_delimiter
+def _questions(task: Task, count: int, tokenizer: Tokenizer, limit: int | None) -> Iterator[Question]:
+    entry = task.entry
+    examples = list(task.examples)
     random.Random(1337).shuffle(examples)
     for index, example in enumerate(examples[:count]):
-        others = random.Random(1234 + index).sample(range(len(examples) - 1), task.entry.num_fewshot)
+        others = random.Random(1234 + index).sample(range(max(count - 1, entry.num_fewshot)), entry.num_fewshot)
         shots = [examples[other + (other >= index)] for other in others]
-        solved = "".join(delimiter.join(shot.options[shot.gold]) + "\n\n" for shot in shots)
-        yield _question(example, solved, delimiter, tokenizer, limit)
+        solved = "".join(entry.continuation_delimiter.join(shot.options[shot.gold]) + "\n\n" for shot in shots)
+        yield _question(example, solved, entry, tokenizer, limit)
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #ccf9c3ac
 def _shared(question: Question) -> int:
     """How many tokens start every option, and are not needed to predict a counted one."""
     first = min(len(ids) - count for ids, count in zip(question.ids, question.counted, strict=True))
-    return min(len(os.path.commonprefix(question.ids)), first - 1)
+    return min(_common_prefix(question.ids), first - 1)
 
 
 def _padded(rows: Sequence[list[int]], padding: int, device: torch.device, left: bool = False) -> Tensor:
@@ -70,26 +86,53 @@ def _padded(rows: Sequence[list[int]], padding: int, device: torch.device, left:
     return torch.tensor([fill + row if left else row + fill for fill, row in zip(fills, rows, strict=True)]).to(device)
 
 
-def option_scores(model: LanguageModel, questions: Sequence[Question], boundary: int) -> list[tuple[float, bool]]:
-    """For each option of each question, its mean loss, and whether every token of it was the likeliest."""
-    starts, owners, inputs, targets, counted = [], [], [], [], []
+def _read(model: LanguageModel, questions: Sequence[Question], boundary: int) -> tuple[Tensor, Tensor]:
+    """The hidden states that predict the counted tokens of all options, and those tokens."""
+    starts, start_resets, owners, inputs, resets, targets = [], [], [], [], [], []
     for index, question in enumerate(questions):
-        starts.append(question.ids[0][: (shared := _shared(question))])
+        shared = _shared(question)
+        starts.append(question.ids[0][:shared])
+        start_resets.append([int(place == 0) for place in range(shared)])
         for ids, count in zip(question.ids, question.counted, strict=True):
             owners.append(index)
             inputs.append(ids[shared:-1])
-            counted.append(count)
-            targets.append([IGNORE] * (len(inputs[-1]) - count) + ids[-count:])
-    common, rest = _padded(starts, boundary, model.device, left=True), _padded(inputs, boundary, model.device)
-    wanted = _padded(targets, IGNORE, model.device)
+            resets.append([int(place == 0) for place in range(shared, len(ids) - 1)])
+            targets.append([IGNORE] * (len(inputs[-1]) - count) + ids[len(ids) - count :])
+    device = model.device
     with evaluating(model):
-        state = model.inner(common, None, common == boundary).state or {}
+        common = _padded(starts, boundary, device, left=True)
+        state = model.inner(common, None, _padded(start_resets, 1, device, left=True).bool()).state or {}
         state = {name: value[owners] for name, value in state.items()}
-        hidden = model.inner(rest, state, rest == boundary, keep_state=False).hidden
-    rows = token_scores(hidden[wanted != IGNORE], model.head_weight, wanted[wanted != IGNORE])
-    if not rows[:, 1].isfinite().all():
+        rest = _padded(inputs, boundary, device)
+        hidden = model.inner(rest, state, _padded(resets, 1, device).bool(), keep_state=False).hidden
+    wanted = _padded(targets, IGNORE, device)
+    return hidden[wanted != IGNORE], wanted[wanted != IGNORE]
+
+# %% ../../nbs/09_evaluation/06_core.ipynb #82546d64
+@torch.no_grad()
+def option_scores(model: LanguageModel, questions: Sequence[Question], boundary: int) -> list[tuple[float, float]]:
+    """For each option of each question, its mean loss (NaN if no token counts) and its chance of being written."""
+    hidden, targets = _read(model, questions, boundary)
+    blocks = []
+    for block, wanted in zip(hidden.split(256), targets[:, None].split(256), strict=True):
+        log_probs = linear(block, model.head_weight).log_softmax(1)
+        likeliest = log_probs == log_probs.amax(1, keepdim=True)
+        chance = likeliest.gather(1, wanted) / likeliest.sum(1, keepdim=True)
+        blocks.append(torch.cat([-log_probs.gather(1, wanted), chance], 1))
+    rows = torch.cat(blocks).cpu().double()
+    if not rows.isfinite().all():
         raise NeurobenchError("the model's logits are not finite; score an earlier checkpoint")
-    return [(float(option[:, 1].mean()), bool(option[:, 3].all())) for option in rows.split(counted)]
+    counted = [count for question in questions for count in question.counted]
+    return [(float(option[:, 0].mean()), float(option[:, 1].prod())) for option in rows.split(counted)]
+
+# %% ../../nbs/09_evaluation/06_core.ipynb #b7ecfe40
+def _credit(question: Question, losses: Sequence[float]) -> float:
+    losses = [losses[question.ids.index(ids)] for ids in question.ids]  # rounding must not part equal options
+    gold = losses[question.gold]
+    if math.isnan(gold):
+        return 1 / len(losses)
+    scored = [loss for loss in losses if not math.isnan(loss)]
+    return (gold == min(scored)) / scored.count(gold) * len(scored) / len(losses)
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #985eeea1
 _BATCH_TOKENS, _SORTED = 8192, 512
@@ -108,12 +151,15 @@ def _batches(questions: Iterator[Question]) -> Iterator[list[Question]]:
         yield batch
 
 
-def _marks(model: LanguageModel, questions: Iterator[Question], boundary: int) -> Iterator[bool]:
+def _marks(model: LanguageModel, questions: Iterator[Question], tokenizer: Tokenizer) -> Iterator[float]:
     for batch in _batches(questions):
-        scores = iter(option_scores(model, batch, boundary))
+        scores = iter(option_scores(model, batch, tokenizer.boundary))
         for question in batch:
             losses, written = zip(*islice(scores, len(question.ids)), strict=True)
-            yield written[0] if len(losses) == 1 else losses.index(min(losses)) == question.gold
+            if len(losses) > 1:
+                yield _credit(question, losses)
+            else:
+                yield 0.0 if tokenizer.unknown in question.ids[0][-question.counted[0] :] else written[0]
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #85167f89
 def core_score(
@@ -133,7 +179,7 @@ def core_score(
     limit = None if model.position_embedding is None else model.shape.context
     for task in read_bundle(bundle, [tasks] if isinstance(tasks, str) else tasks):
         entry, count = task.entry, len(task.examples[:max_per_task])
-        marks = _marks(model, _questions(task, count, tokenizer, limit), tokenizer.boundary)
+        marks = _marks(model, _questions(task, count, tokenizer, limit), tokenizer)
         accuracy = sum(tqdm(marks, entry.label, count, leave=False, delay=1, disable=not progress)) / count
         row = {"task": entry.label, "type": entry.icl_task_type, "shots": entry.num_fewshot, "examples": count}
         centred = (accuracy - task.baseline) / (1 - task.baseline)
