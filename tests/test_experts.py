@@ -21,7 +21,7 @@ from neurobench.registry.experts import MoeSettings
 from neurobench.synapses.lineage import Event, decide
 from neurobench.synapses.moe import with_moments
 from neurobench.trainer.gradients import Objective
-from neurobench.trainer.learner import Learner
+from neurobench.trainer.learner import Learner, _telemetry
 from neurobench.trainer.world import World
 
 IDS = torch.randint(50, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -105,12 +105,33 @@ def test_a_compiled_pass_gives_the_same_and_is_not_compiled_again_at_an_event(va
     model = checks.perturbed_model(config({"model.attention": "none"}, **variant)).train()
     objective, backend = Objective(model, False), "eager" if "hebbian" in variant.values() else "aot_eager"
     compiled = torch.compile(objective, fullgraph=True, dynamic=False, backend=backend)
+
+    def logged(run):
+        return _telemetry(run(IDS, IDS, None, {})[3])
+
     compiled(IDS, IDS, None, {})[0].backward()
+    assert logged(compiled) == pytest.approx(logged(objective), rel=1e-5)
     with torch.no_grad():
         model.blocks[0].bank.begin([SPLIT, MERGE], END)
         model.blocks[0].bank.ease(END)
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(compiled(IDS, IDS, None, {})[:2], objective(IDS, IDS, None, {})[:2])
+        assert logged(compiled) == pytest.approx(logged(objective), rel=1e-5)
+
+
+def test_the_energy_of_synapses_and_that_of_experts_are_logged_apart():
+    learner = learner_of(config({"model.attention": "synaptic"}))
+    experts = learner.model.blocks[0].bank.metabolism.energy[:4].mean().item()
+    learn(learner, 1)
+    metrics = learner.take_metrics()
+    assert metrics["bank.energy/layer_0"] == pytest.approx(experts) and metrics["attention.energy/layer_0"] > experts
+    assert "energy/layer_0" not in metrics and {"calcium/layer_0", "load/layer_0"} <= metrics.keys()
+
+
+def test_no_statistic_is_logged_over_another_or_over_the_trainers_own():
+    keys = ["bank.up.mean/rate", "bank.down.mean/rate", "bank.mean/grad_norm"]
+    logged = _telemetry({f"blocks.0.{key}": torch.tensor([value, 1.0]) for value, key in enumerate(keys)})
+    assert logged == {"bank.up.rate/layer_0": 0, "bank.down.rate/layer_0": 1, "bank.grad_norm/layer_0": 2}
 
 
 @pytest.mark.parametrize(("width", "expert"), [(24, "relu2"), (24, "hebbian"), (128, "swiglu")])

@@ -24,11 +24,11 @@ def _by_slot(parts: Mapping[int, Mapping[str, Tensor]], count: int, axis: int) -
     return {name: torch.stack([parts.get(slot, first)[name] for slot in range(count)], axis) for name in first}
 
 
-def _joined(statistics: Mapping[int, Mapping[str, Tensor]], count: int) -> State:
-    """Means are pooled over the experts; what a consolidation needs is kept apart."""
-    stacked = _by_slot(statistics, count, 0)
+def _joined(statistics: Mapping[int, Mapping[str, Tensor]], alive: Tensor) -> State:
+    """Means are pooled over the living experts; what a consolidation needs is kept apart."""
+    stacked = _by_slot(statistics, len(alive), 0)
     pooled = [name for name in stacked if name.startswith("mean/")]
-    return stacked | {name: torch.stack([part[name] for part in statistics.values()]).sum(0) for name in pooled}
+    return stacked | {name: stacked[name].where(alive[:, None], 0).sum(0) for name in pooled}
 
 # %% ../../nbs/04_synapses/08_expert_stores.ipynb #09d01d48
 class ExpertStores(FastWeights):
@@ -39,7 +39,15 @@ class ExpertStores(FastWeights):
         return value
 
     def recalled(
-        self, hidden: Tensor, rows: Tensor, weights: Tensor, plan: Plan, slots: Sequence[int], state: State, span: Span
+        self,
+        hidden: Tensor,
+        rows: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        slots: Sequence[int],
+        alive: Tensor,
+        state: State,
+        span: Span,
     ) -> Output:
         """What the stores add to the `rows` made from `hidden`, summed with (batch, time, slots) `weights`."""
         projected, place, count = self.project(hidden), plan.place.view(weights.shape), weights.shape[2]
@@ -52,7 +60,7 @@ class ExpertStores(FastWeights):
             output = self.recall(cue, y, {name: value[:, slot] for name, value in state.items()}, span, active)
             added = added + weights[..., slot, None] * (output.hidden - y)
             states[slot], statistics[slot] = output.state or {}, output.statistics or {}
-        return Output(added, _by_slot(states, count, 1) if span.keep_state else {}, None, _joined(statistics, count))
+        return Output(added, _by_slot(states, count, 1) if span.keep_state else {}, None, _joined(statistics, alive))
 
     def consolidate(self, stack: Stack, end: StepEnd) -> None:
         """Write each live expert's slow store into its matrix of `stack`, if that is due."""

@@ -107,7 +107,7 @@ class Experts(Slots):
         if self.stores is None:
             return Output(output, {}, losses, statistics)
         weights = (gates * self.metabolism.gains()[2]).view(*x.shape[:2], -1)
-        added, carried, _, counted = self.stores.recalled(hidden, rows, weights, plan, slots, state, span)
+        added, carried, _, counted = self.stores.recalled(hidden, rows, weights, plan, slots, alive, state, span)
         output = output + self.signal("fast_read", added, ("batch", "time", "unit"))
         return Output(output, carried, losses, statistics | (counted or {}))
 

@@ -44,12 +44,17 @@ def _summed(statistics: State, world: World) -> State:
 
 
 def _telemetry(statistics: State) -> dict[str, float]:
-    pairs: State = {}
-    for key, pair in statistics.items():
-        if found := re.fullmatch(r"(?:blocks\.(\d+)\.)?.*?\bmean/(.+)", key):
-            name = found[2] if found[1] is None else f"{found[2]}/layer_{found[1]}"
-            pairs[name] = pairs.get(name, 0) + pair
-    return {name: float(total / count.clamp(min=1)) for name, (total, count) in pairs.items()}
+    pattern = r"(?:blocks\.(?P<layer>\d+)\.)?(?P<path>.*?)\bmean/(?P<name>.+)"
+    means = [found for key in statistics if (found := re.fullmatch(pattern, key))]
+    paths = {"grad_norm": {""}}
+    for mean in means:
+        paths.setdefault(mean["name"], set()).add(mean["path"])
+    logged = {}
+    for mean in means:
+        name = mean["name"] if len(paths[mean["name"]]) == 1 else mean["path"] + mean["name"]
+        total, count = statistics[mean.string]
+        logged[f"{name}/layer_{mean['layer']}" if mean["layer"] else name] = float(total / count.clamp(min=1))
+    return logged
 
 # %% ../../nbs/07_trainer/06_learner.ipynb #cf624f6f
 class Learner:
