@@ -48,7 +48,8 @@ def test_the_command_reproduces_students_example(tmp_path):
     assert row["wilcoxon_p"] == pytest.approx(2 / 2**9) and row["verdict"] == "higher"
     assert row["low"] < row["bootstrap_low"] < 1.58 < row["bootstrap_high"] < row["high"]
     assert "laevo is better than dextro" in CliRunner().invoke(app, [*command, "--higher", "extra"]).output
-    assert r"{0.7500 $\pm$ 1.2798}" in CliRunner().invoke(app, [*command, "--latex"]).output
+    printed = CliRunner().invoke(app, [*command, "--latex"]).output
+    assert r"{0.7500 $\pm$ 1.2798}" in printed and r"{mean extra $\pm$ 95\% CI}" in printed
 
 
 def test_with_no_true_effect_at_most_about_one_study_in_twenty_finds_any(monkeypatch):
@@ -140,6 +141,54 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
     assert read(tmp_path, text, encoding).equals(read(tmp_path, CLEAN))
 
 
+def stats_of(folder, text, *options):
+    (folder / "results.csv").write_text(text)
+    return CliRunner().invoke(app, ["stats", str(folder / "results.csv"), *options], catch_exceptions=False)
+
+
+@given(
+    st.lists(st.floats(-1e6, 1e6), min_size=2, max_size=4),
+    st.sampled_from(["{} nats", "{}ms", "{} tokens/s", "{} €", "{} °C", "{}×", "{} eV"]),
+)
+def test_a_unit_that_a_column_shares_is_read(tmp_path, values, form):
+    table = read(tmp_path, csv_text(long({"a": [form.format(value) for value in values]}, "score")))
+    assert table.score.tolist() == values and table.attrs["units"] == {"score": form.format("").strip()}
+
+
+def test_every_column_is_tested_or_named(tmp_path):
+    rows = [
+        f"{n},{arm},{n},{n + size} nats,{n}:30,{size},,${n}.50" for arm, size in [("a", 2), ("b", 3)] for n in (1, 2)
+    ]
+    text = "\n".join([",arm,seed,loss,took,size,blank,cost", *rows])
+    result = stats_of(tmp_path, text)
+    assert "loss (nats): lower is better" in result.stdout and "mean cost ± 95% CI" in result.stdout
+    assert "took (not numbers), size (the same for every seed), blank (no values)." in result.stderr
+    assert "unnamed: 0 (no heading)" in result.stderr
+    assert "size: lower is better" in stats_of(tmp_path, text, "--lower", "size").stdout
+    with pytest.raises(nb.NeurobenchError, match="line 2: took is '1:30'"):
+        stats_of(tmp_path, text, "--metric", "took")
+    with pytest.raises(nb.NeurobenchError, match="both lower and higher"):
+        stats_of(tmp_path, text, "--lower", "cost", "--higher", "cost")
+    assert "mean cost" in stats_of(tmp_path, text.replace("3 nats", "3 bits"), "--metric", "cost").stdout
+
+
+def test_the_arm_and_seed_columns_can_be_named(tmp_path):
+    expected = stats_of(tmp_path, CLEAN, "--json").stdout
+    header, *rows = CLEAN.replace("arm,seed", "Method,fold").splitlines()
+    text = "\n".join(["A title", f"{header},seed", *(f"{row},7" for row in rows)])
+    assert stats_of(tmp_path, text, "--json", "--arm-column=method", "--seed-column=Fold").stdout == expected
+
+
+def test_the_command_guesses_no_direction_and_keeps_a_verdict_withheld(tmp_path):
+    table = long({"base": [1, 1.1, 1.2], "poor": [5, 5.2, 5.3]}, "accuracy_drop")
+
+    def verdict(table, *options):
+        return json.loads(stats_of(tmp_path, csv_text(table), "--json", *options).stdout)[0]["verdict"]
+
+    assert verdict(table) == "higher" and verdict(table.assign(withheld=""), "--lower=accuracy_drop") == "worse"
+    assert verdict(table.assign(withheld=[""] * 5 + ["overfitted"])) == "withheld"
+
+
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=6))
 def test_a_saved_table_reads_back(tmp_path, values):
     table = read(tmp_path, csv_text(long({"=a, b": values})))
@@ -162,6 +211,10 @@ def test_a_saved_table_reads_back(tmp_path, values):
         (CLEAN.replace("2.25", "2.2.5"), "line 3: loss is '2.2.5'"),
         ("arm;seed;loss\na;1;1,234\nb;1;2,345", "decimal or a thousands mark"),
         ("arm,seed,loss\na,1,2", "from 2 to 1,000 arms"),
+        ("method,seed,loss\na,1,2", "name the arm column with --arm-column .found method, seed, loss"),
+        ("arm,seed,wait,n\na,1,12 ms,1\na,2,1.1 s,2", "line 3: wait is '1.1 s'; give the whole column one unit"),
+        ("arm,seed,loss,n\na,1,tensor(2.5),1\nb,1,tensor(2.4),2", "line 2: loss is 'tensor"),
+        ("arm,seed,loss,control\na,1,1,\nb,1,2,a\nc,1,3,a\nc,2,4,b", "arm 'c' has two controls"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_why(tmp_path, text, message):

@@ -22,6 +22,8 @@ def stats(
     baseline: Annotated[
         str | None, typer.Option(help="The arm to test the others against; default: the first.")
     ] = None,
+    arm_column: Annotated[str, typer.Option("--arm-column", "--arm", help="The column of arms.")] = "arm",
+    seed_column: Annotated[str, typer.Option("--seed-column", "--seed", help="The column that pairs runs.")] = "seed",
     metric: Annotated[list[str] | None, typer.Option(help="Test only this column; may be repeated.")] = None,
     lower: Annotated[list[str] | None, typer.Option(help="A metric of which less is better.")] = None,
     higher: Annotated[list[str] | None, typer.Option(help="A metric of which more is better.")] = None,
@@ -31,17 +33,21 @@ def stats(
     as_latex: Annotated[bool, typer.Option("--latex", help="Print LaTeX tables.")] = False,
 ) -> None:
     """Test the arms in a table of results: paired t-tests, Holm-corrected."""
-    from neurobench.experiments.reading import analyse, read_results
+    from neurobench.experiments.reading import analyse, read_results, untested
     from neurobench.experiments.statistics import describe
     from neurobench.experiments.tables import latex, markdown, paper_table
 
-    results = read_results(file, encoding)
+    asked = [*metric, *(lower or ()), *(higher or ())] if metric else []
+    results = read_results(file, encoding, arm_column, seed_column, asked)
     differences = analyse(results, baseline, metric or (), lower or (), higher or (), jointly)
+    if not metric and (left := untested(results, differences)):
+        typer.echo(f"Not tested: {', '.join(left)}.", err=True)
     if as_json:
         print(differences.to_json(orient="records", indent=2, double_precision=15))
         return
     for name, rows in differences.groupby("metric", sort=False):
         table, better = paper_table(results, rows, name), rows.better.fillna("").iloc[0]
-        title = f"{name}: {better} is better" if better else f"{name}: say which way is better with --lower or --higher"
+        title = f"{name} ({unit})" if (unit := results.attrs["units"][name]) else name
+        title += f": {better} is better" if better else ": say which way is better with --lower or --higher"
         verdicts = "".join(f"{describe(row)}\n" for row in rows.itertuples())
         print(latex(table) if as_latex else f"{title}\n\n{markdown(table)}\n{verdicts}")

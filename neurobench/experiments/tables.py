@@ -45,8 +45,9 @@ def paper_table(results: pd.DataFrame, differences: pd.DataFrame, metric: str = 
         }
         for row in differences[differences.metric == metric].itertuples()
     }
+    heading = f"mean {metric} ± 95% CI" if results.arm.duplicated().any() else f"mean {metric}"
     rows = [
-        {"arm": arm, "seeds": str(len(scores)), f"mean {metric}": _level(scores), **tests.get(arm, {})}
+        {"arm": arm, "seeds": str(len(scores)), heading: _level(scores), **tests.get(arm, {})}
         for arm, scores in results.groupby("arm", sort=False)[metric]
     ]
     return pd.DataFrame(rows).fillna("")
