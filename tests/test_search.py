@@ -23,6 +23,7 @@ from neurobench.experiments.objective import composite
 from neurobench.experiments.pool import Pool
 from neurobench.experiments.ranks import local_worker
 from neurobench.experiments.records import Journal
+from neurobench.experiments.search_figures import plot_convergence
 from neurobench.experiments.worker import Task
 
 QUICK = nb.Config.load("quick", {"train.seed": 0, "train.device": "cpu"})
@@ -70,6 +71,14 @@ def test_seeds_are_common_in_a_generation_and_fresh_in_the_test(unbroken):
         fixed = (first if row["stage"] == "stage2" else {}) | {"train.seed": row["seeds"][0]}
         assert all(one["fitness"] == valley(QUICK.override(fixed | one["values"])) for one in row["candidates"])
     assert [effect["verdict"] for effect in unbroken.gate["effects"]] == ["acts"] * 3 + ["no effect"]
+
+
+def test_no_candidate_is_drawn_below_the_best_so_far(unbroken):
+    drawn = {line.get_label(): line for line in plot_convergence(unbroken, "stage1").axes[0].lines}
+    generations, levels = drawn["candidates"].get_xydata().T
+    corners = drawn["best so far"].get_path().vertices
+    assert len(set(corners[:, 1])) > 1
+    assert all(height == levels[generations <= math.ceil(at)].min() for at, height in corners if at % 1 == 0)
 
 
 def test_two_workers_give_the_same_history(unbroken, tmp_path):

@@ -12,31 +12,38 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from ..analysis.canvas import COLOURS, new_figure
 from .search import Row, Search, candidates_of, ranked
 
 # %% ../../nbs/10_experiments/18_search_figures.ipynb #3d4b509a
+def _generation_axis(axes: Axes, count: int) -> None:
+    axes.set_xlim(0.5, count + 0.5)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+
+
 def plot_convergence(search: Search, stage: str) -> Figure:
     generations = search.generations[stage]
     found, (figure, (fitness, steps)) = pd.DataFrame(candidates_of(generations)), new_figure(2, (4, 3))
     levels = found.level.astype(float)
     best = levels.groupby(found.generation).min().cummin().ffill()
     fitness.plot(found.generation, levels, ".", color=COLOURS[0], alpha=0.4, label="candidates")
-    fitness.plot(best, color=COLOURS[1], drawstyle="steps-post", label="best so far")
+    fitness.plot(best, "_-", color=COLOURS[1], drawstyle="steps-mid", ms=12, mew=1.5, label="best so far")
     start = [row["reference"] for row in generations if row["reference"] is not None][:1]
     for level in start:
         fitness.axhline(level, color="0.4", linestyle=":", label="start")
     low, high = min([levels.min(), *start]), max([levels.quantile(0.9), *start])
     if high > low:
         fitness.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
-    fitness.set(xlabel="generation", ylabel="fitness (lower is better)", title=stage)
+    fitness.set(xlabel="generation", ylabel="fitness minus seed luck\n(lower is better)", title=stage)
     fitness.legend(frameon=False, fontsize=8)
     steps.plot(best.index, [row["sigma"] for row in generations], ".-")
     steps.set(xlabel="generation", ylabel="step size (share of a range)", yscale="log")
     for axes in (fitness, steps):
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        _generation_axis(axes, len(generations))
     return figure
 
 # %% ../../nbs/10_experiments/18_search_figures.ipynb #283581e4
@@ -53,13 +60,13 @@ def plot_parameters(search: Search, stage: str) -> Figure:
             alpha=0.3,
             color=COLOURS[0],
         )
-        axes.plot(range(1, len(generations) + 1), [row["mean"][key] for row in generations], color=COLOURS[1])
+        axes.plot(range(1, len(generations) + 1), [row["mean"][key] for row in generations], "_-", color=COLOURS[1])
         if defaults[key] is not None:
             axes.axhline(defaults[key], color="0.4", linestyle=":")
         axes.set_ylim(bounds.low, bounds.high)
         axes.set_title(key, fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        _generation_axis(axes, len(generations))
     figure.supxlabel("generation", fontsize=10)
     return figure
 
