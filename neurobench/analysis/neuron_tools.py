@@ -54,7 +54,7 @@ def print_neuron_summary(model: Subject, input_ids: Text | None = None) -> None:
     """Each layer's mean and standard deviation of decay and state weight."""
     rows = []
     for layer, values in extract_neuron_params(model, input_ids).items():
-        spreads = {name: f"{value.mean():.3f} ± {value.std():.3f}" for name, value in values.items()}
+        spreads = {f"{name} (mean ± sd)": f"{value.mean():.3f} ± {value.std():.3f}" for name, value in values.items()}
         median = {"median half-life": f"{half_life(values['decay']).median():.3g}"} if "decay" in values else {}
         rows.append({"layer": layer, "type": _kind(values), **spreads, **median})
     print(pd.DataFrame(rows).to_string(index=False) if rows else "This bank has no decay and no state weight.")

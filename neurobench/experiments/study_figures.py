@@ -40,6 +40,7 @@ def plot_differences(study: Study, metric: str = "loss") -> Figure | None:
         axes.plot([row.low, row.difference, row.high], [place] * 3, "-D", color=colour, markevery=[1], markersize=5)
     axes.axvline(0, color="0.4", linewidth=1)
     axes.set_yticks(range(len(table)), map(plain, table.arm), fontsize=None if len(table) < 12 else 8)
+    axes.set_title("dots: seeds; bars: 95% interval of their mean", fontsize=9)
     side = {"lower": " (left is better)", "higher": " (right is better)"}.get(table.better.iloc[0], "")
     control = plain(table.control.iloc[0]) if one else "the arm's control"
     axes.set(ylim=(len(table) - 0.5, -0.5), xlabel=f"{metric.replace('_', ' ')} less that of {control}{side}")
@@ -82,6 +83,7 @@ def plot_scaling(study: Study, metric: str = "loss") -> Figure | None:
             axes.plot(sizes, mean, color=_colour(place))
             axes.fill_between(sizes, low, high, color=_colour(place), alpha=0.15, linewidth=0)
     axes.set(xscale="log", xlabel="parameters", ylabel=metric.replace("_", " "))
+    axes.set_title("dots: runs; lines: mean fit; bands: its 95% interval over seeds", fontsize=9)
     _legend(axes, lines, list(fitted))
     return figure
 

@@ -39,7 +39,7 @@ def plot_positions(table: pd.DataFrame, context: int) -> Figure:
     figure, (axes,) = new_figure(size=(5.5, 3))
     axes.errorbar(((table.start + 1) * table.stop) ** 0.5, table.loss, table.error, fmt="o-", markersize=4)
     axes.axvline(context, label="training context", **_GUIDE)
-    axes.set(xscale="log", xlabel="tokens read", ylabel="loss (nats)")
+    axes.set(xscale="log", xlabel="tokens read", ylabel="loss (nats) ± standard error")
     axes.legend(frameon=False)
     return figure
 
@@ -59,7 +59,7 @@ def plot_recall(table: pd.DataFrame) -> Figure:
     figure, (axes,) = new_figure(size=(4.5, 3))
     axes.errorbar(table.pairs, table.accuracy, table.error, fmt="o-", markersize=4, label="model")
     axes.plot(table.pairs, table.chance, label="chance", **_GUIDE)
-    axes.set(xscale="log", xlabel="pairs", ylabel="accuracy", ylim=(0, 1.05))
+    axes.set(xscale="log", xlabel="pairs", ylabel="accuracy ± standard error", ylim=(0, 1.05))
     axes.set_xticks(table.pairs, table.pairs)
     axes.minorticks_off()
     axes.legend(frameon=False)
@@ -90,7 +90,7 @@ def calibration(evaluation: Evaluation) -> Section:
 
 
 def positions(evaluation: Evaluation) -> Section:
-    text = "Each sequence starts from empty state. Bars are standard errors over sequences."
+    text = "Each sequence starts from empty state. Bars, and the column error, are standard errors over sequences."
     table = evaluation.positions
     return section("Loss by position", text, plot_positions(table, evaluation.cfg.model.context), table)
 
@@ -110,6 +110,7 @@ def needle(evaluation: Evaluation) -> Section:
 
 def recall(evaluation: Evaluation) -> Section:
     text = "A list of pairs, then one of its keys; the answer is the likeliest of the listed values."
+    text += " Bars, and the column error, are standard errors over lists."
     return section("Associative recall", text, plot_recall(evaluation.recall), evaluation.recall)
 
 

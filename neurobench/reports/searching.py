@@ -49,7 +49,8 @@ def gate(search: Search) -> Section | None:
 
 # %% ../../nbs/13_reports/03_search.ipynb #798b77b8
 _CAPTIONS = {
-    "convergence": "Fitness less the luck of each generation's seeds, and the widest spread of the distribution.",
+    "convergence": "Fitness minus the luck of each generation's seeds, and the widest spread of the distribution. "
+    "The worst tenth of the candidates may lie above the picture.",
     "parameters": "Candidates over each parameter's range. The line is the distribution's centre; dotted, the default.",
     "covariance": "The distribution after the last generation.",
 }
