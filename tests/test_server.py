@@ -21,6 +21,7 @@ from neurobench.trainer.loop import create_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:^deprecated$")  # the client says so of plain completions
 LIMITS = Limits(body_bytes=5000, messages=6, prompt_tokens=300, max_tokens=10**6, requests=8)
+TOOL = {"type": "function", "function": {"name": "add"}}
 ENDLESS = {"prompt": "aaa", "temperature": 0, "max_tokens": 10**6}  # greedy, it falls into a loop
 
 
@@ -85,6 +86,40 @@ def test_chat_completions_whole_and_streamed(client, run):
     openai.types.chat.ChatCompletionChunk.model_validate(chunks[1].to_dict())
 
 
+@pytest.mark.parametrize(
+    ("fields", "same_as"),
+    [
+        ({"tool_choice": "none", "parallel_tool_calls": False, "modalities": ["text"], "stop": ""}, {}),
+        ({"tool_choice": "auto", "parallel_tool_calls": True, "tools": [], "functions": [], "stop": ["", ""]}, {}),
+        ({"tool_choice": "none", "tools": [TOOL], "function_call": "none", "functions": [TOOL["function"]]}, {}),
+        ({"reasoning_effort": "none", "verbosity": "medium", "audio": None, "logit_bias": {"5": 0}, "n": 1}, {}),
+        ({"prompt_cache_retention": "24h", "prediction": {"type": "content", "content": "The fox."}}, {}),
+        ({"repetition_penalty": 1.0, "min_p": 0.0, "stream_options": {"include_usage": None}}, {}),
+        ({"top_k": -1}, {"top_k": 0}),
+        ({"top_p": 0, "seed": -1}, {"temperature": 0}),
+    ],
+)
+def test_a_field_that_asks_for_nothing_we_lack_is_accepted(client, run, fields, same_as):
+    answer = client.chat.completions.create(model="any", messages=user("Who?"), max_tokens=8, seed=5, extra_body=fields)
+    assert answer.choices[0].message.content == Chat(run, max_tokens=8, seed=5, **same_as).say("Who?")
+
+
+def test_a_client_may_send_a_reply_back_as_it_got_it(client):
+    options = {"model": "any", "max_tokens": 4, "seed": 5}
+    reply = client.chat.completions.create(messages=user("Who?"), **options).choices[0].message
+    as_got, plain = (
+        client.chat.completions.create(messages=[*user("Who?"), message, *user("And?")], **options).choices
+        for message in (reply.model_dump(), {"role": "assistant", "content": reply.content})
+    )
+    assert as_got == plain
+
+
+def test_the_model_is_found_by_its_id(client):
+    assert [client.models.retrieve("run")] == client.models.list().data
+    with pytest.raises(openai.NotFoundError, match="no model named 'some/other'; this server has 'run'"):
+        client.models.retrieve("some/other")
+
+
 def test_plain_completions_and_stop_sequences(client):
     options = {"model": "any", "prompt": "One day", "max_tokens": 30, "seed": 2, "temperature": 2}
     text = client.completions.create(**options).choices[0].text
@@ -131,7 +166,13 @@ def test_eight_at_once_each_get_the_reply_they_would_get_alone(address, client, 
         ({"messages": user("a"), "temperature": -1}, 400, "temperature: input should be greater"),
         ({"messages": user("a"), "temperature": float("nan")}, 400, "temperature: input should be a finite"),
         ({"messages": user("a"), "frequency_penalty": 1}, 400, "supports only 0"),
-        ({"messages": user("a"), "stop": [""]}, 400, "stop: string should have at least"),
+        ({"messages": user("a"), "stop": [1]}, 400, "stop: input should be a valid string"),
+        ({"messages": user("a"), "tools": [TOOL], "tool_choice": "auto"}, 400, "tools: this server supports only []"),
+        ({"messages": user("a"), "tool_choice": "required"}, 400, 'tool_choice: this server supports only "none" or'),
+        ({"messages": user("a"), "modalities": ["text", "audio"]}, 400, 'modalities: this server supports only ["t'),
+        ({"messages": user("a"), "logit_bias": {"5": 0, "6": 1}}, 400, "logit_bias: this server supports only {}"),
+        ({"messages": user("a"), "reasoning_effort": "high"}, 400, "reasoning_effort: this server supports only"),
+        ({"messages": user("a"), "web_search_options": {}}, 400, "no option 'web_search_options'"),
         ({"messages": user("a"), "signals": ["sate"]}, 400, "did you mean 'state'"),
         ({"messages": user("\ud83d")}, 400, "surrogate"),
         ({"messages": user("a"), "\ud83d": 1}, 400, "no option"),

@@ -6,6 +6,7 @@
 __all__ = ['Limits', 'Request', 'accept']
 
 # %% ../../nbs/11_chat/03_requests.ipynb #052c05c2
+import json
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -43,31 +44,57 @@ class Request(Sampling):
     stream_options: dict[str, bool] = setting({}, "With `include_usage`, a stream ends with the token counts")
 
 # %% ../../nbs/11_chat/03_requests.ipynb #a19b8a2c
-_LABELS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-_NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["n", "best_of"], 1),
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], 0),
-    **dict.fromkeys(["logprobs", "echo"], False),
-    "logit_bias": {},
-    "tools": [],
-    "suffix": "",
-    "response_format": {"type": "text"},
+_IGNORED = {
+    *["model", "user", "metadata", "store", "service_tier", "safety_identifier"],
+    *["prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive", "prediction"],
+    "parallel_tool_calls",  # no tool is ever called
+}
+_NEUTRAL: dict[str, list[Any]] = {
+    **{name: [1] for name in ("n", "best_of", "repetition_penalty", "repeat_penalty", "length_penalty", "typical_p")},
+    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs", "min_p", "min_tokens")},
+    **{name: [False] for name in ("logprobs", "echo", "ignore_eos", "use_beam_search")},
+    **{name: [[]] for name in ("tools", "functions", "stop_token_ids")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "reasoning_effort": ["none"],
+    "response_format": [{"type": "text"}],
+    "suffix": [""],
+    "verbosity": ["medium"],
 }
 
-
-def _request(fields: dict[str, Any]) -> Request:
-    fields = {name: value for name, value in fields.items() if value is not None and name not in _LABELS}
+# %% ../../nbs/11_chat/03_requests.ipynb #3e777217
+def _normalised(given: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
+    if isinstance(stop := fields.get("stop"), str | list):
+        fields["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
+    if isinstance(options := fields.get("stream_options"), dict):
+        fields["stream_options"] = {name: value for name, value in options.items() if value is not None}
+    if isinstance(biases := fields.get("logit_bias"), dict):
+        fields["logit_bias"] = {token: bias for token, bias in biases.items() if bias != 0}
+    for choice, offered in (("tool_choice", "tools"), ("function_call", "functions")):
+        if fields.get(choice) == "none":
+            fields.pop(offered, None)
+    if fields.get("seed") == -1:  # a random one
+        del fields["seed"]
+    if fields.get("top_k") == -1:  # all tokens
+        fields["top_k"] = 0
+    if fields.get("top_p") == 0:  # only the likeliest
+        fields |= {"top_p": 1, "top_k": 1}
+    return fields
+
+# %% ../../nbs/11_chat/03_requests.ipynb #858da891
+def _request(given: dict[str, Any]) -> Request:
+    fields = _normalised(given)
     for name in sorted(fields.keys() - Request.model_fields.keys()):
         if name not in _NEUTRAL:
             raise NeurobenchError(
                 f"this server has no option {name[:40]!r}; {suggest(name[:40], Request.model_fields)}"
             )
-        if fields.pop(name) != _NEUTRAL[name]:
-            raise NeurobenchError(f"{name}: this server supports only {_NEUTRAL[name]!r}")
+        if fields.pop(name) not in _NEUTRAL[name]:
+            raise NeurobenchError(f"{name}: this server supports only {' or '.join(map(json.dumps, _NEUTRAL[name]))}")
     return Request.checked(**fields)
 
 # %% ../../nbs/11_chat/03_requests.ipynb #11f41980

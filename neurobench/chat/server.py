@@ -102,10 +102,17 @@ def application(speaker: Speaker, limits: Limits) -> fastapi.FastAPI:
         load = {"requests": http.scope["waiting"], "tokens_drawn": speaker.drawn, "limits": limits.model_dump()}
         return {"status": "ok", **speaker.about(), **load}
 
+    served = {"id": speaker.about()["model"], "object": "model", "created": 0, "owned_by": "neurobench"}
+
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        model = {"id": speaker.about()["model"], "object": "model", "created": 0, "owned_by": "neurobench"}
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [served]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != served["id"]:
+            raise HTTPException(404, f"no model named {name[:40]!r}; this server has {served['id']!r}")
+        return served
 
     app.get("/")(lambda: FileResponse(_STATIC / "chat.html", headers=_PAGE))
     app.mount("/static", StaticFiles(directory=_STATIC))
