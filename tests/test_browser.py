@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import shutil
+import time
 
 import pytest
+from gestures import choose, compose, enter, press, slide, type_in
 from helpers import TINY, cli, words
 from playwright.sync_api import expect
 
@@ -17,6 +20,7 @@ from neurobench.widgets.explorer import PARTS
 
 PROMPT = "Ada had a ball at the barn. They sang a song."
 HOSTILE = "</script><img src=x onerror=window.ran=1>"
+SHORTCUTS = "a b dd x m 1 ii 00 z"  # each is a command of JupyterLab's
 expect.set_options(timeout=20_000)
 
 
@@ -67,7 +71,7 @@ def page(browser):
 def notebook(page, address, folder, run, request):
     def start(source):
         name = write_notebook(
-            folder / f"{request.node.name}.ipynb", [f"import neurobench as nb\npanel = {source}\npanel"]
+            folder / f"{request.node.originalname}.ipynb", [f"import neurobench as nb\npanel = {source}\npanel"]
         )
         run_notebook(page, address.format(name))
         expect(page.locator(".neurobench[data-drawn]").first).to_be_visible(timeout=60_000)
@@ -115,20 +119,20 @@ def test_scrub_pick_switch_and_intervene(page, notebook, run):
         heatmap, source_position=cell(panel, 2, 9, length, 64), target_position=cell(panel, 30, 9, length, 64)
     )
     assert_shows(panel, traced, 0, "state", 30, [40, 3])
-    panel.get_by_label("cursor").fill("42")
+    slide(panel.get_by_label("cursor"), 42)
     panel.get_by_label("play").click()
     assert_shows(panel, traced, 0, "state", 44, [40, 3])
 
-    panel.get_by_label("layer").select_option("1")
+    choose(panel.get_by_label("layer"), "1")
     assert_shows(panel, traced, 1, "state", 44, [40, 3])
     panel.locator(".strip span").nth(12).click()
-    panel.get_by_label("intervention").select_option("clamp")
-    panel.get_by_label("clamp to").fill("3")
+    choose(panel.get_by_label("intervention"), "clamp")
+    type_in(panel.get_by_label("clamp to"), "3")
     panel.get_by_role("button", name="Apply").click()
     effect = nb.intervene(run, PROMPT, nb.Intervention("clamp", 1, [40, 3], 12, 3))
     expect(panel.locator(".effect")).to_contain_text("total loss")
     assert float(panel.locator(".effect").text_content().split()[-2]) == pytest.approx(effect.loss_change, rel=6e-3)
-    panel.get_by_label("cursor").fill("20")
+    slide(panel.get_by_label("cursor"), 20)
     assert_shows(panel, effect.after, 1, "state", 20, [40, 3])
     panel.get_by_label("show the difference").check()
     assert float(panel.locator(".legend output").first.text_content()) == pytest.approx(
@@ -137,39 +141,124 @@ def test_scrub_pick_switch_and_intervene(page, notebook, run):
     panel.get_by_role("button", name="Clear").click()
     expect(panel.locator(".effect")).to_contain_text("Acts at the cursor")
 
-    panel.get_by_label("checkpoint").select_option("4")
-    panel.get_by_label("signal").select_option("decay")
+    for kind, scope, change in [
+        ("zero", "the whole layer", nb.Intervention("zero", 1, None, 20)),
+        ("mean", "the picked neurons", nb.Intervention("mean", 1, [40, 3], 20)),
+        ("freeze", "the whole layer", nb.Intervention("freeze", 1, None, 20)),
+        ("patch", "the whole layer", nb.Intervention("patch", 1, None, 20, PROMPT[::-1])),
+    ]:
+        choose(panel.get_by_label("intervention"), kind)
+        choose(panel.get_by_label("scope"), scope)
+        if change.value:
+            enter(panel.get_by_label("patch from"), change.value)
+        else:
+            press(panel, "Apply")
+        expect(panel.locator(".effect")).to_contain_text(f"{change}, in state")
+        shown = float(panel.locator(".effect").text_content().split()[-2])
+        assert shown == pytest.approx(nb.intervene(run, PROMPT, change).loss_change, rel=6e-3)
+    press(panel, "Clear")
+    expect(panel.locator(".effect")).to_contain_text("Acts at the cursor")
+
+    choose(panel.get_by_label("checkpoint"), "4")
+    choose(panel.get_by_label("signal"), "decay")
     assert_shows(panel, nb.trace(run, PROMPT, step=4), 1, "decay", 20, [40, 3])
 
 
-def test_the_heatmap_is_sorted_zooms_and_has_the_right_colours(page, notebook, run):
-    panel, decay = notebook(f"nb.explore('runs/first', {PROMPT!r}, signal='decay')"), nb.trace(run, PROMPT)[0, "decay"]
+@pytest.fixture(params=["live", "saved"])
+def explorer(request, page, run, tmp_path):
+    """The explorer of `decay`, in JupyterLab and as a saved page."""
+    if request.param == "live":
+        return request.getfixturevalue("notebook")(f"nb.explore('runs/first', {PROMPT!r}, signal='decay')")
+    page.goto(nb.explore(run, PROMPT, signal="decay").save(tmp_path / "saved.html").as_uri())
+    return page.locator(".neurobench")
+
+
+def test_every_control_of_the_view(page, explorer, run):
+    traced = nb.trace(run, PROMPT)
+    check_sorting_colours_and_zoom(page, explorer, traced[0, "decay"])
+    check_cursor_keys_and_neurons_box(page, explorer, traced)
+
+
+def check_cursor_keys_and_neurons_box(page, panel, traced):
+    box = panel.get_by_label("neurons", exact=True)
+    enter(box, "7, 21 7")
+    panel.locator(".strip span").nth(15).click()
+    for key, cursor in {"PageDown": 25, "ArrowLeft": 24, "PageUp": 14, "End": 44, "Home": 0, "ArrowRight": 1}.items():
+        page.keyboard.press(key)
+        expect(panel).to_have_attribute("data-cursor", str(cursor))
+    assert_shows(panel, traced, 0, "decay", 1, [7, 21])
+
+    box.click()
+    for key in ("End", "ArrowLeft", "Backspace", "3"):  # they move the caret, and not the cursor
+        page.keyboard.press(key)
+    panel.locator(".strip span").nth(5).click()  # leaving the box picks too, and the click still counts
+    assert_shows(panel, traced, 0, "decay", 5, [7, 31])
+    enter(box, "seven")
+    expect(panel.locator(".message")).to_contain_text("whole numbers from 0 to 63")
+    enter(box, "")
+    expect(panel.locator(".message")).to_be_hidden()
+    assert_shows(panel, traced, 0, "decay", 5, [])
+
+    (slider := panel.get_by_label("cursor")).click()
+    expect(panel).to_have_attribute("data-cursor", "22")
+    slider.press("End")
+    panel.get_by_label("play").press("Space")  # from the end, it starts again
+    expect(panel).to_have_attribute("data-cursor", re.compile(r"^[123]?\d$"))
+    page.keyboard.press("Space")
+    expect(panel.get_by_label("play")).to_have_text("▶")
+
+    panel.get_by_label("layer").focus()
+    for key in ("ArrowDown", "Tab", "ArrowDown", "ArrowDown"):  # each redraws, and the focus stays
+        page.keyboard.press(key)
+    expect(panel).to_have_attribute("data-drawn", "1/state")
+    expect(panel.get_by_label("signal")).to_be_focused()
+
+
+def check_sorting_colours_and_zoom(page, panel, decay):
     heatmap, length = panel.locator(".heatmap canvas"), len(PROMPT)
     for sort, key in {"half-life": decay.log().mean(0), "selectivity": decay.std(0)}.items():
-        panel.get_by_label("sort").select_option(sort)
+        choose(panel.get_by_label("sort"), sort)
         heatmap.hover(position=cell(panel, 5, 1, length, 64))
         expect(panel.locator(".tip")).to_contain_text(f"neuron {key.argsort(descending=True)[1]} ")
-    panel.get_by_label("sort").select_option("index")
+    choose(panel.get_by_label("sort"), "index")
     pixel = "(canvas, {x, y}) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
     for place, colour in ((decay.argmax(), [253, 231, 37]), (decay.argmin(), [68, 1, 84])):
         assert heatmap.evaluate(pixel, cell(panel, *divmod(int(place), 64), length, 64)) == colour
     panel.get_by_label("zoom in on neurons").click()
     heatmap.hover(position=cell(panel, 5, 0, length, 32))
     expect(panel.locator(".tip")).to_contain_text(re.compile("neuron 1[67] "))
+    press(panel, "zoom out on neurons")
+
+    def corner():
+        """The neuron and token at the bottom right."""
+        heatmap.hover(position=cell(panel, 199, 199, 200, 200))
+        return [int(number) for number in re.findall(r"\d+", panel.locator(".tip").text_content())[:2]]
+
+    assert corner() == [63, 44]
+    press(panel, "zoom in on tokens")
+    assert corner() == [63, 22]
+    press(panel, "zoom out on tokens")
+    for key, expected in (("Control", [44, 44]), ("Shift", [44, 30])):
+        heatmap.hover(position=cell(panel, 0, 0, length, 64))
+        page.keyboard.down(key)
+        page.mouse.wheel(0, -100)
+        page.keyboard.up(key)
+        assert corner() == expected
 
 
 def test_scrubbing_sends_nothing_and_the_selection_is_shared_with_python(page, notebook, run):
     sent = []
+    page.clock.install()
     page.on(
         "websocket",
         lambda socket: socket.on("framesent", lambda frame: b"comm_msg" in bytes(frame) and sent.append(frame)),
     )
     panel = notebook(f"nb.explore('runs/first', {PROMPT!r})")
     sent.clear()
-    scrub = "(slider) => [...Array(30).keys()].map((t) => { slider.value = t; slider.dispatchEvent(new Event('input'));"
-    assert panel.get_by_label("cursor").evaluate(
-        scrub + "return +slider.closest('.neurobench').dataset.cursor; })"
-    ) == list(range(30))
+    page.clock.pause_at(time.time() + 60)  # so that a slow machine's gaps between keys are no rest
+    slide(panel.get_by_label("cursor"), 29)
+    assert panel.get_attribute("data-cursor") == "29" and not sent
+    page.clock.resume()
     page.wait_for_timeout(1000)
     assert len(sent) == 1 and ask_kernel(page, "panel.cursor") == 29, "one message, after the cursor has come to rest"
     ask_kernel(page, "0", "panel.layer, panel.neurons, panel.cursor = 1, [5], 8")
@@ -179,13 +268,28 @@ def test_scrubbing_sends_nothing_and_the_selection_is_shared_with_python(page, n
 def test_bad_input_gives_a_message_and_the_panel_goes_on(page, notebook, run):
     panel = notebook(f"nb.explore('runs/first', {PROMPT!r}, neurons=[2], cursor=3)")
     message, prompt = panel.locator(".message"), panel.get_by_label("prompt")
-    for text, expected in (("", "the prompt is empty"), ("a" * 3000, "has 3,000 tokens")):
-        prompt.fill(text)
-        prompt.press("Enter")
-        expect(message).to_contain_text(expected)
-        expect(prompt).to_have_value(text)
-    panel.get_by_label("neurons", exact=True).fill("64")
-    panel.get_by_label("neurons", exact=True).press("Enter")
+    cells = page.locator(".jp-Notebook .jp-Cell").count()
+    enter(prompt, "")
+    expect(message).to_contain_text("the prompt is empty")
+    page.keyboard.insert_text("a" * 3000)  # as pasting does
+    press(panel, "Run")
+    expect(message).to_contain_text("has 3,000 tokens")
+    expect(prompt).to_have_value("a" * 3000)
+    enter(prompt, PROMPT)
+    expect(message).to_be_hidden()
+
+    type_in(prompt, SHORTCUTS)
+    prompt.press("Shift+Enter")
+    compose(prompt, "猫")
+    expect(prompt).to_have_value(f"{SHORTCUTS}\n猫")
+    prompt.press("Home")
+    prompt.press("Delete")
+    prompt.press("ControlOrMeta+z")
+    expect(prompt).to_have_value(f"{SHORTCUTS}\n猫")
+    for control in (panel.get_by_role("button", name="Run"), panel.get_by_label("layer"), panel.get_by_label("cursor")):
+        control.press_sequentially("bbx")
+    assert ask_kernel(page, "panel.prompt") == PROMPT and page.locator(".jp-Notebook .jp-Cell").count() == cells
+    enter(panel.get_by_label("neurons", exact=True), "64")
     expect(message).to_contain_text("from 0 to 63")
     for code, expected in {
         "layer = 7": "no layer 7",
@@ -196,8 +300,7 @@ def test_bad_input_gives_a_message_and_the_panel_goes_on(page, notebook, run):
         expect(message).to_contain_text(expected)
     assert_shows(panel, nb.trace(run, PROMPT), 0, "state", 3, [2])
 
-    prompt.fill(f"Ben{HOSTILE} sat")
-    prompt.press("Enter")
+    enter(prompt, f"Ben{HOSTILE} sat")
     expect(message).to_be_hidden()
     assert_shows(panel, nb.trace(run, f"Ben{HOSTILE} sat"), 0, "state", 3, [2])
     assert panel.locator(".strip .current").text_content() == HOSTILE and panel.locator("img").count() == 0
@@ -208,10 +311,9 @@ def test_bad_input_gives_a_message_and_the_panel_goes_on(page, notebook, run):
 
 def test_two_runs_side_by_side_share_cursor_and_prompt(page, notebook, run):
     left, right = notebook(f"nb.explore(['runs/first', 'runs/other'], {PROMPT!r}, neurons=[1])").all()
-    right.get_by_label("prompt").fill("Gus had a top")
-    right.get_by_label("prompt").press("Enter")
+    enter(right.get_by_label("prompt"), "Gus had a top")
     expect(left.locator(".strip span")).to_have_count(13)
-    left.get_by_label("cursor").fill("6")
+    slide(left.get_by_label("cursor"), 6)
     for panel, path in ((left, run.path), (right, run.path.with_name("other"))):
         assert_shows(panel, nb.trace(path, "Gus had a top"), 0, "state", 6, [1])
 
@@ -222,16 +324,93 @@ def test_the_training_panel_follows_a_job_and_the_table_lists_it(page, notebook,
     assert cli("train", *words(TINY | {"data.source": tiny.data.source}), "--out", folder / "runs/job").returncode == 0
     expect(panels.first).to_contain_text("finished · step 12 of 12")
     expect(panels.first).to_have_attribute("data-histograms", "2")
-    panels.last.get_by_role("button", name="Refresh").click()
-    panels.last.get_by_role("cell", name="job", exact=True).click()
-    expect(panels.last.locator(".selected")).to_contain_text("finished")
-    assert ask_kernel(page, "table.run.path.name") == "job"
+    press(panels.last, "Refresh")
+    check_the_table(page, panels.last)
+    assert ask_kernel(page, "table.run.path.name", "table.save('table.html')") == "job"
+    page.goto((folder / "table.html").as_uri())
+    check_the_table(page, page.locator(".neurobench"))
 
 
-def test_the_starter_notebook_trains_and_explores(page, address):
+def check_the_table(page, table):
+    names = table.locator("td:first-child")
+    expect(names).to_have_text(["first", "job", "other"])
+    table.get_by_role("cell", name="other", exact=True).click()
+    expect(table.locator(".selected")).to_contain_text("stateful")
+    table.locator("th", has_text="bank").click()
+    page.keyboard.press("Enter")
+    expect(names).to_have_text(["other", "first", "job"])
+    table.locator("tbody tr").nth(1).press("Tab")
+    page.keyboard.press("Enter")
+    expect(table.locator(".selected td").first).to_have_text("job")
+
+
+def test_the_starter_notebook_does_what_its_text_says(page, address, folder):
     run_notebook(page, address.format("neurobench-start.ipynb"))
-    expect(page.locator(".neurobench[data-drawn='0/state']")).to_be_visible(timeout=180_000)
+    expect(panel := page.locator(".neurobench[data-drawn='0/state']")).to_be_visible(timeout=180_000)
     expect(page.locator(".neurobench[data-drawn=training]")).to_contain_text("finished")
+    tokens = panel.locator(".strip span")
+
+    def chances_of_drum():
+        tokens.last.click()
+        shown = panel.locator(".next > div", has_text="drum").locator("output").text_content()
+        return [float(percent) for percent in re.findall(r"[\d.]+", shown)]
+
+    assert chances_of_drum()[0] > 90
+    tokens.filter(has_text="lake").click()
+    press(panel, "Apply")
+    expect(panel.locator(".effect")).to_contain_text("zero all neurons of layer 0")
+    before, after = chances_of_drum()
+    assert before > 90 and after < 33
+
+    press(panel, "Clear")
+    panel.locator(".heatmap canvas").click()
+    expect(panel.locator(".card .contexts li")).to_have_count(5)
+    press(panel, "Apply")
+    expect(panel.locator(".effect")).to_contain_text("zero neurons ")
+    choose(panel.get_by_label("scope"), "the whole layer")
+    press(panel, "Apply")
+    expect(panel.locator(".effect")).to_contain_text("zero all neurons")
+    expect(page.locator(".jp-OutputArea table")).to_contain_text("drum")
+
+    ask_kernel(page, "0", "panel.save('story.html')")
+    page.goto((folder / "story.html").as_uri())
+    tokens.last.click()
+    expect(panel.locator(".next")).to_contain_text("→")
+
+
+def test_snapshots_take_keys_in_a_notebook(page, notebook, run):
+    left, right = notebook(f"nb.explore(['runs/first', 'runs/other'], {PROMPT!r}).snapshot()").all()
+    enter(left.get_by_label("neurons", exact=True), "5")
+    left.locator(".strip span").nth(3).click()
+    page.keyboard.press("ArrowRight")
+    choose(left.get_by_label("signal"), "gate")
+    assert_shows(left, nb.trace(run, PROMPT), 0, "gate", 4, [5])
+    expect(right).to_have_attribute("data-cursor", "4")
+
+
+def test_a_saved_panel_holds_no_path_of_the_machine(tiny, text_file, tmp_path, monkeypatch):
+    private = tmp_path / "private"
+    private.mkdir()
+    corpus = shutil.copy(text_file, private / "corpus.txt")
+    run = nb.train(tiny.override({"data.source": corpus}), private / "runs/first", progress=False)
+    (shutil.copytree(run.path, private / "runs/broken") / "config.json").write_text("{")
+    corpus.unlink()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(private / "empty cache"))
+    explorer, table = nb.explore(run.path, PROMPT, neurons=[1]), nb.browse(private / "runs")
+    assert str(private) in str(explorer.cards) and all(str(private) in str(row) for row in table.rows)
+    watching = [nb.watch(run), nb.watch(private / "later")]
+    for panel in [explorer, table, *watching, nb.browse(private / "none"), nb.talk(run), nb.explore([run, run], "a")]:
+        assert "private" not in panel.snapshot().data + panel.save(tmp_path / "saved.html").read_text()
+        panel.close()
+
+
+def test_a_narrower_signal_drops_the_picks_it_lacks_and_an_intervention_stays_where_it_was(tiny, tmp_path):
+    run = nb.train(tiny.override({"model.bank": "moe"}), tmp_path / "run", progress=False)
+    panel = nb.explore(run, PROMPT, signal="hidden", neurons=[2, 40], intervention={"kind": "zero", "layer": 0})
+    cost = panel.effect.loss_change
+    panel.signal = "routing"
+    assert (panel.message, panel.neurons, panel.effect.loss_change) == ("", [2], cost)
+    assert "routing" in panel.cards["0/2"]["note"]
 
 
 def test_saved_panels_and_reports_work_with_no_network(page, run, tmp_path):
@@ -240,11 +419,11 @@ def test_saved_panels_and_reports_work_with_no_network(page, run, tmp_path):
     page.on("request", lambda request: requested.append(request.url))
     explorer, panel = nb.explore(run, prompt, neurons=[4], title=HOSTILE), page.locator(".neurobench")
     page.goto(explorer.save(tmp_path / "a b.html").as_uri())
-    panel.get_by_label("cursor").fill("3")
+    slide(panel.get_by_label("cursor"), 3)
     assert_shows(panel, nb.trace(run, prompt), 0, "state", 3, [4])
     expect(panel.locator(".card .contexts li")).to_have_count(5)
-    panel.get_by_label("layer").select_option("1")
-    panel.get_by_label("signal").select_option("gate")
+    choose(panel.get_by_label("layer"), "1")
+    choose(panel.get_by_label("signal"), "gate")
     assert_shows(panel, nb.trace(run, prompt), 1, "gate", 3, [4])
     page.emulate_media(color_scheme="dark")
     expect(panel).to_have_class(re.compile("dark"))
@@ -266,10 +445,10 @@ def test_the_synapse_view_follows_the_cursor_and_shows_the_traces_numbers(notebo
     traced = nb.trace(bio, prompt := "Ada had a ball at the barn.")
 
     def check(panel, layer, head, query):
-        panel.get_by_label("layer").select_option(str(layer))
+        choose(panel.get_by_label("layer"), layer)
         expect(panel).to_have_attribute("data-drawn", f"{layer}/state")
-        panel.get_by_label("head").select_option(str(head))
-        panel.get_by_label("cursor").fill(str(query))
+        choose(panel.get_by_label("head"), head)
+        slide(panel.get_by_label("cursor"), query)
         lag = int(traced[layer, "attention_rested"][query, head].argmax())
         numbers = [f"{traced[layer, name][query, head, lag]:.3g}" for name in ("rrp", "attention", "attention_rested")]
         shown = "key {} .*: pool {}, attention {}, without fatigue {}$".format(query - lag, *numbers)

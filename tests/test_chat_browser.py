@@ -1,12 +1,17 @@
 """The chat page and panel in headless Chromium, against servers started here on the loopback interface."""
 
+import inspect
+import re
+
 import pytest
+from gestures import choose, compose, enter, press, type_in
 from playwright.sync_api import expect
-from test_browser import HOSTILE, browser, page  # noqa: F401
+from test_browser import HOSTILE, SHORTCUTS, browser, page  # noqa: F401
 
 import neurobench as nb
 from neurobench.bench.browser import ask_kernel, lab_server, run_notebook, write_notebook
-from neurobench.chat import Chat, serving, story_questions, write_questions
+from neurobench.chat import Chat, server, serving, story_questions, write_questions
+from neurobench.chat.replies import Speaker
 from neurobench.data.tokenizer import byte_tokenizer
 from neurobench.trainer.loop import create_run
 
@@ -22,8 +27,7 @@ def parrot(tiny, tmp_path_factory):
 
 
 def send(view, text):
-    view.get_by_label("message", exact=True).fill(text)
-    view.get_by_label("message", exact=True).press("Enter")
+    enter(view.get_by_label("message", exact=True), text)
 
 
 def say(view, text):
@@ -36,7 +40,7 @@ def sample_with(view, **fields):
     if not view.get_by_label("Seed").is_visible():
         view.get_by_role("button", name="Sampling").click()
     for label, value in fields.items():
-        view.get_by_label(label.replace("_", " ")).fill(str(value))
+        type_in(view.get_by_label(re.compile(label.replace("_", "."))), value)
 
 
 def test_a_fine_tuned_model_answers_held_out_questions(page, tmp_path):  # noqa: F811
@@ -65,11 +69,42 @@ def test_a_fine_tuned_model_answers_held_out_questions(page, tmp_path):  # noqa:
     assert all(url.startswith(address) for url in requested)
 
 
-# From inside the page, since the whole reply can take less time than a click from outside.
-CLICK_AS_THE_REPLY_BEGINS = """(stop) => new MutationObserver((_, watch) => {
-  const begun = document.querySelectorAll(".reply")[1]?.textContent.includes("aa");
-  if (begun && stop.checkVisibility()) watch.disconnect(), stop.click();
-}).observe(document.body, { childList: true, subtree: true })"""
+def slow_down(speaker):
+    """The parrot would end a reply before anybody could stop it."""
+    import time
+
+    class SlowTurn:
+        def __enter__(self):
+            time.sleep(0.02)
+
+        def __exit__(self, *_):
+            pass
+
+    speaker.turn = SlowTurn()
+    return speaker
+
+
+def check_the_keys(view):
+    box = view.get_by_label("message", exact=True)
+    enter(box, "  ")
+    type_in(box, SHORTCUTS)
+    box.press("Shift+Enter")
+    compose(box, "猫")
+    expect(box).to_have_value(f"{SHORTCUTS}\n猫")
+    expect(view.locator(".welcome")).to_be_visible()
+
+    sample_with(view, Temperature="1e", Top_k=1, Top_p=0.5, Seed=3, Max_tokens=2)
+    press(view, "Send")
+    expect(view.locator(".message")).to_have_text("Temperature is not a number.")
+    sample_with(view, Temperature=5)
+    press(view, "Sampling")
+    expect(view.get_by_label("Seed")).to_be_hidden()
+    press(view, "Send")
+    expect(view.locator(".assistant")).to_contain_text("Cut off at the token limit")
+    assert view.locator(".start").text_content() == f"{SHORTCUTS}\n猫"
+    expect(box).to_be_focused()
+    press(view, "New chat")
+    expect(view.locator(".welcome")).to_be_visible()
 
 
 def check_markup_colours_and_stop(view, parrot):
@@ -77,8 +112,8 @@ def check_markup_colours_and_stop(view, parrot):
     assert say(view, HOSTILE) == 3 * HOSTILE and view.locator(".start").text_content() == HOSTILE
     assert view.locator("h4").text_content() == parrot.path.name and not view.locator("img").count()
 
-    view.get_by_label("signal").select_option("state")
-    view.get_by_label("layer").select_option("1")
+    choose(view.get_by_label("signal"), "state")
+    choose(view.get_by_label("layer"), "layer 1")
     expected = nb.trace(parrot, 3 * HOSTILE)[1, "state"].abs().mean(1)
     shown = view.locator(".token").evaluate_all(
         "all => all.map((it) => [it.title, it.style.getPropertyValue('--level')])"
@@ -93,14 +128,24 @@ def check_markup_colours_and_stop(view, parrot):
     expect(view.get_by_label("message", exact=True)).to_have_value("aaa")
 
     sample_with(view, Max_tokens=4096)
-    view.get_by_role("button", name="Stop", include_hidden=True).evaluate(CLICK_AS_THE_REPLY_BEGINS)
     send(view, "aaa")
+    expect(view.locator(".reply").last).to_contain_text("aa")
+    press(view, "Stop")
     expect(view.locator(".assistant").last).to_contain_text("Stopped")
 
+    send(view, "bbb")
+    expect(view.locator(".reply").last).to_contain_text("bb")
+    (seed := view.get_by_label("Seed")).press("Escape")
+    expect(view.locator(".assistant").last).to_contain_text("Stopped")
+    expect(seed).to_be_focused()  # the end of a reply takes the focus from nobody
 
-def test_the_page_shows_markup_as_text_colours_tokens_and_stops(page, parrot):  # noqa: F811
+
+def test_the_page_shows_markup_as_text_colours_tokens_and_stops(page, parrot, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(server, "Speaker", lambda *arguments: slow_down(Speaker(*arguments)))
     with serving(parrot) as address:
         page.goto(address)
+        expect(page.get_by_label("message", exact=True)).to_be_focused()
+        check_the_keys(page)
         check_markup_colours_and_stop(page, parrot)
         while (health := page.request.get(f"{address}/health").json())["requests"]:
             page.wait_for_timeout(10)
@@ -115,9 +160,13 @@ def test_the_panel_does_the_same_and_can_be_saved(page, parrot):  # noqa: F811
     with lab_server(folder) as address:
         run_notebook(page, address.format(write_notebook(folder / "chat.ipynb", [source])))
         expect(panel := page.locator(".neurobench.chat")).to_be_visible(timeout=60_000)
+        ask_kernel(page, "0", f"{inspect.getsource(slow_down)}\nslow_down(panel.speaker)")
+        cells = page.locator(".jp-Notebook .jp-Cell").count()
+        check_the_keys(panel)
+        assert page.locator(".jp-Notebook .jp-Cell").count() == cells
         check_markup_colours_and_stop(panel, parrot)
         finishes = ask_kernel(page, "[turn.get('finish') for turn in panel.turns]", "panel.save('chat.html')")
-        assert finishes == [None, "length", None, "stopped"]
+        assert finishes == [None, "length", None, "stopped", None, "stopped"]
         page.wait_for_timeout(100)
         assert ask_kernel(page, "panel.speaker.drawn") == ask_kernel(
             page, "panel.speaker.drawn", "import time; time.sleep(0.2)"
@@ -125,3 +174,5 @@ def test_the_panel_does_the_same_and_can_be_saved(page, parrot):  # noqa: F811
     page.goto((folder / "chat.html").as_uri())
     expect(page.locator(".reply").first).to_have_text(3 * HOSTILE)
     expect(page.get_by_role("button", name="Send")).to_be_hidden()
+    choose(page.get_by_label("signal"), "surprise")
+    expect(page.locator(".token").first).to_have_attribute("title", re.compile(r"surprise \d"))

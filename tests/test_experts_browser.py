@@ -1,5 +1,6 @@
 """The explorer's expert view in headless Chromium."""
 
+from gestures import choose
 from playwright.sync_api import expect
 from test_browser import HOSTILE, browser, page  # noqa: F401
 
@@ -22,7 +23,7 @@ def test_a_saved_expert_view_shows_the_routing_and_the_family(page, tiny, tmp_pa
     page.context.set_offline(True)
     page.goto(nb.explore(run, prompt).save(tmp_path / "experts.html").as_uri())
     for layer in (0, 1):
-        page.get_by_label("layer").select_option(str(layer))
+        choose(page.get_by_label("layer"), layer)
         page.locator(".routed span").nth(3 + layer).click()
         gates, slots = nb.trace(run, prompt)[layer, "routing"][3 + layer].topk(2)
         named = ", ".join(f"expert {slot} ({gate:.2f})" for slot, gate in zip(slots, gates, strict=True))
@@ -37,3 +38,14 @@ def test_a_saved_expert_view_shows_the_routing_and_the_family(page, tiny, tmp_pa
     expect(page.locator(".experts .selected td").first).to_have_text("0")
     shown = charts[0].evaluate(COLOURS)
     assert FIRST in shown and FIFTH not in shown, "the others are dimmed"
+
+    rows = page.locator(".experts tbody tr")
+    rows.nth(1).click()
+    expect(rows.nth(1)).to_have_class("selected")
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(rows.nth(2)).to_have_class("selected")
+    page.keyboard.press("Enter")
+    expect(page.locator(".experts .selected")).to_have_count(0)
+    charts[1].click()
+    expect(page.locator(".experts .selected")).to_have_count(1)

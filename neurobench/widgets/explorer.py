@@ -18,7 +18,7 @@ from ..analysis.tracing import Trace, checked_index, ids_of, trace
 from ..errors import NeurobenchError, suggest
 from ..trainer.run import Run
 from .panel import Panel, widget_module
-from .views import drawable, neuron_card, signal_view, text_view
+from .views import drawable, edited_signal, neuron_card, signal_view, text_view
 
 # %% ../../nbs/12_widgets/02_explorer.ipynb #3de4c646
 PARTS = ("controls", "tokens", "transport", "heatmap", "trajectories", "next", "intervention", "card")
@@ -54,9 +54,7 @@ def _chosen(what: str, wanted: str, choices: list[str], preferred: list[str]) ->
     return wanted or next(choice for choice in [*preferred, *choices] if choice in choices)
 
 
-def _intervention(given: dict[str, Any], traced: Trace, shown: str) -> Intervention | None:
-    if "state" not in traced.axes and given.get("signal", "state") == "state":
-        given = given and given | {"signal": shown}
+def _intervention(given: dict[str, Any]) -> Intervention | None:
     try:
         return Intervention(**given) if given else None
     except TypeError as error:
@@ -81,9 +79,13 @@ def _scene(run: Run, wanted: dict[str, Any], last: Scene | None) -> Scene:
     )
     before = kept.before if kept else trace(run, ids_of(run, prompt, MAX_PROMPT), None, [layer], step)
     signal = _chosen("signal", wanted["signal"], drawable(before), ["state", "hidden"])
-    neurons = [checked_index("neuron", neuron, before[layer, signal].shape[1]) for neuron in wanted["neurons"]]
+    width, picked = before[layer, signal].shape[1], wanted["neurons"]
+    if last and last.selection["neurons"] == picked:
+        picked = [neuron for neuron in picked if neuron < width]
+    neurons = [checked_index("neuron", neuron, width) for neuron in picked]
     given = {} if last and last.selection["prompt"] != prompt else wanted["intervention"]
-    change = _intervention(given, before, signal)
+    given = given and {"signal": edited_signal(before, layer, signal)} | given
+    change = _intervention(given)
     after = kept.after if kept and kept.change == change else retrace(run, before, [change], step) if change else None
     return Scene(
         wanted | {"layer": layer, "signal": signal, "neurons": neurons, "intervention": given}, before, change, after
@@ -114,7 +116,8 @@ class Explorer(Selection):
     def intervene(self, kind: str, value: Any = None) -> Effect | None:
         """Intervene at the cursor, on the picked neurons or else the whole layer."""
         self.message = ""
-        self.intervention = asdict(Intervention(kind, self.layer, self.neurons or None, self.cursor, value))
+        change = Intervention(kind, self.layer, self.neurons or None, self.cursor, value, signal=self.view["edited"])
+        self.intervention = asdict(change)
         return None if self.message else self.effect
 
     def _check_cursor(self, change: Any) -> None:
@@ -137,7 +140,8 @@ class Explorer(Selection):
                 scene.before, scene.after, scene.selection["layer"], scene.selection["signal"]
             )
             sorts, layers = [*view["stats"], "index"], list(range(self.run.config.model.n_layers))
-            scene.selection["sort"] = _chosen("sort", self.sort, sorts, ["half-life", "activity"])
+            outdated = last and last.selection["sort"] == self.sort and self.sort not in sorts
+            scene.selection["sort"] = _chosen("sort", "" if outdated else self.sort, sorts, ["half-life", "activity"])
             choices = {
                 "layer": layers,
                 "signal": drawable(scene.before),
@@ -146,9 +150,10 @@ class Explorer(Selection):
             }
             self.scene, self.values, self.baseline = scene, values, baseline
             if not last or scene.before is not last.before or scene.after is not last.after:
-                effect = (
-                    {"intervention": str(scene.change), "loss_change": self.effect.loss_change} if self.effect else {}
-                )
+                effect = {}
+                if scene.change and self.effect:
+                    described = f"{scene.change}, in {scene.change.signal}"
+                    effect = {"intervention": described, "loss_change": self.effect.loss_change}
                 self.text = text_view(scene.before, scene.after) | {"prompt": self.prompt} | effect
             self.cards = self.cards if last and last.selection["checkpoint"] == self.checkpoint else {}
             self.cursor = max(0, min(self.cursor, len(scene.before.ids) - 1))
@@ -160,11 +165,12 @@ class Explorer(Selection):
 
     def _fill_card(self) -> None:
         """After the view has gone out, since a card takes longer."""
-        if self.neurons and "card" in self.parts and (key := f"{self.layer}/{self.neurons[-1]}") not in self.cards:
-            signal = "state" if "state" in self.trace.axes else self.signal
-            self.cards = self.cards | {
-                key: neuron_card(self.run, self.checkpoint, self.layer, self.neurons[-1], signal)
-            }
+        if not self.neurons or "card" not in self.parts:
+            return
+        signal, neuron = self.view["edited"], self.neurons[-1]
+        if self.cards.get(key := f"{self.layer}/{neuron}", {}).get("signal") != signal:
+            card = neuron_card(self.run, self.checkpoint, self.layer, neuron, signal)
+            self.cards = self.cards | {key: card | {"signal": signal}}
 
     def saved_views(
         self, signals: Sequence[str] | None = None, **_options: Any
@@ -178,13 +184,14 @@ def _saved_views(panel: Explorer, signals: Sequence[str] | None) -> tuple[dict[s
     names = names if len(names) * len(choices["layer"]) <= room else [panel.signal]
     layers = choices["layer"] if len(choices["layer"]) <= room else [panel.layer]
     before = trace(
-        panel.run, panel.trace.ids, {*names, *({"decay"} & panel.trace.axes.keys())}, layers, panel.checkpoint
+        panel.run, panel.trace.ids, {*names, *({"decay", "state"} & panel.trace.axes.keys())}, layers, panel.checkpoint
     )
     change, views = panel.scene.change, {}
     after = retrace(panel.run, before, [change], panel.checkpoint) if change else None
     for layer in layers:
         for name in names:
             view, values, baseline = signal_view(before, after, layer, name)
-            view["choices"] = choices | {"layer": layers, "signal": names}
+            view["choices"] = choices | {"layer": layers, "signal": names, "sort": [*view["stats"], "index"]}
             views[f"{layer}/{name}"] = {"view": view, "values": values, "baseline": baseline}
-    return {"view": {}, "values": b"", "baseline": b""}, views
+    cards = {key: card for key, card in panel.cards.items() if "contexts" in card}
+    return {"view": {}, "values": b"", "baseline": b"", "cards": cards}, views

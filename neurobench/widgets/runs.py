@@ -14,10 +14,15 @@ import traitlets
 
 from ..config.machine import machine
 from ..runs.folder import list_runs
+from ..runs.paths import portable, without_folders
 from ..trainer.run import Run
 from .panel import Panel, widget_module
 
 # %% ../../nbs/12_widgets/04_runs.ipynb #23f14f06
+def _without_paths(row: dict[str, Any]) -> dict[str, Any]:
+    return portable(row) | {"status": without_folders(row["status"])}
+
+
 class RunsPanel(Panel):
     scripts = ("runs.js",)
     _esm = widget_module(scripts)
@@ -34,6 +39,9 @@ class RunsPanel(Panel):
     def refresh(self, _change: Any = None) -> None:
         self.rows = [row | {"run": str(Path(row["run"]).relative_to(self.folder))} for row in list_runs(self.folder)]
         self.message = "" if self.rows else f"no runs under {self.folder}"
+
+    def saved_views(self, **_options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {"rows": [_without_paths(row) for row in self.rows]}, {}
 
     @property
     def frame(self) -> pd.DataFrame:

@@ -92,6 +92,10 @@ class TrainingPanel(Panel):
         self.progress = {"summary": summary, "step": step, "steps": steps, **_curves(metrics)}
         self.progress = self.progress | _histograms(run)  # if this fails, the curves still show
 
+    def saved_views(self, **_options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A saved page is passed on, so it does not say where the folder is."""
+        return {} if self.run else {"progress": {"summary": f"No run yet in {self.title}"}}, {}
+
     def close(self) -> None:
         self._closed.set()
         super().close()

@@ -72,12 +72,10 @@ function chatView(model, el, ask) {
   frame.root.append(h("header", {}, h("div", {}, h("h4", {}, model.get("title")), h("span.hint", {}, facts)), colouring.element), log, footer);
   let answering = null;
 
-  box.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    submit();
-  };
-  frame.root.onkeydown = (event) => event.key === "Escape" && answering?.abort();
+  box.addEventListener("keydown", onEnter(submit));
+  frame.root.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !composing(event)) answering?.abort();
+  });
 
   /** A reply of a model that was not fine-tuned is shown after the text that it continues. */
   function draw(turns) {
@@ -97,13 +95,16 @@ function chatView(model, el, ask) {
   }
 
   function busy(controller) {
+    const onButton = [send, stop].includes(frame.root.getRootNode().activeElement);
     answering = controller;
     [send.hidden, stop.hidden, restart.disabled, log.ariaBusy] = [!!controller, !controller, !!controller, !!controller];
-    box.focus();
+    if (onButton) box.focus(); // it has just been hidden; focus that is elsewhere stays there
   }
 
   async function submit() {
     if (answering || !box.value.trim()) return;
+    const unreadable = fields.find(([, , input]) => input.validity.badInput);
+    if (unreadable) return frame.send({ message: `${unreadable[1]} is not a number.` });
     const [before, asked, reply] = [model.get("turns"), { role: "user", content: box.value }, { role: "assistant", content: "", tokens: [] }];
     const history = about.chat ? [...(system.value ? [{ role: "system", content: system.value }] : []), ...before] : [];
     const chosen = fields.filter(([, , input]) => input.value).map(([name, , input]) => [name, Number(input.value)]);

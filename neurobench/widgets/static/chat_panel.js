@@ -11,10 +11,10 @@ function render({ model, el }) {
         if (message.error) reject(new Error(message.error));
         if (message.finish) resolve(message.finish);
       };
-      signal.onabort = () => {
+      signal.addEventListener("abort", () => {
         model.send({});
         reject(signal.reason);
-      };
+      });
       model.on("msg:custom", hear);
       model.send({ id, body });
     }).finally(() => model.off("msg:custom", hear));

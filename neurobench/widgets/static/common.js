@@ -1,12 +1,46 @@
 // What every panel shares: elements, themes, colours and line charts.
 
-/** An element. Strings among the children become text nodes, so nobody's text is ever read as markup. */
+/**
+ * An element. Strings among the children become text nodes, so nobody's text is ever read as markup.
+ * Properties such as `onclick` become listeners: an assigned handler that happens to return false cancels its event.
+ */
 function h(tag, properties = {}, ...children) {
   const [name, ...classes] = tag.split(".");
-  const node = Object.assign(document.createElement(name), properties);
+  const node = document.createElement(name);
+  for (const [key, value] of Object.entries(properties)) {
+    if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
+    else node[key] = value;
+  }
   node.classList.add(...classes);
   node.append(...children.filter((child) => child !== null && child !== undefined));
   return node;
+}
+
+/** Whether a key belongs to an input method. Safari tells of the one that ends a composition only by its code. */
+const composing = (event) => event.isComposing || event.keyCode === 229;
+
+/** A key listener that calls `action` on Enter. Shift+Enter is left to make a new line. */
+const onEnter = (action) => (event) => {
+  if (event.key !== "Enter" || event.shiftKey || composing(event)) return;
+  event.preventDefault();
+  action();
+};
+
+/** Shows `chosen` among `choices`. Options that are the same stay, since replacing them disturbs an open menu. */
+function fillMenu(menu, choices, chosen) {
+  const same = menu.length === choices.length && choices.every((choice, i) => menu.options[i].value === String(choice));
+  if (!same) menu.replaceChildren(...choices.map((choice) => new Option(choice, choice)));
+  if (menu.value !== String(chosen)) menu.value = chosen;
+}
+
+/** The properties of a table's row or heading that a click or Enter presses. `key` names it for `fillTable`. */
+const pressable = (key, action) => ({ key, tabIndex: 0, onclick: action, onkeydown: onEnter(action) });
+
+/** Replaces a table's rows. The focus goes to the row or heading that takes the focused one's place. */
+function fillTable(table, headings, rows) {
+  const focused = table.querySelector(":focus")?.key;
+  table.replaceChildren(h("thead", {}, h("tr", {}, ...headings)), h("tbody", {}, ...rows));
+  if (focused) [...headings, ...rows].find(({ key }) => key === focused)?.focus({ preventScroll: true });
 }
 
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
@@ -46,12 +80,20 @@ function pageIsDark() {
   return matchMedia("(prefers-color-scheme: dark)").matches;
 }
 
+/** Keeps JupyterLab from taking the keys that are pressed within `root`. */
+function keepKeys(root) {
+  // Its commands match whatever has the focus, unless that very element opts out: x on a menu would cut the cell.
+  root.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = "true"));
+  // It also listens on any text box within a cell, to cancel line breaks and undo.
+  root.addEventListener("beforeinput", (event) => event.stopPropagation(), { capture: true });
+}
+
 /** A panel's root element, which is drawn again when its width or the theme changes. */
 class Frame {
   constructor(model, host) {
     this.model = model;
     this.root = host.appendChild(h("div.neurobench", { tabIndex: 0 }));
-    this.root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
+    keepKeys(this.root);
     this.message = h("p.message", { role: "status" });
     this.cleanups = [];
     this.watch(["message"], () => (this.message.textContent = model.get("message")));

@@ -61,21 +61,22 @@ function drawMap(canvas, { living }, ink) {
 }
 
 function expertsPart(panel) {
-  const [strip, caption, table] = [h("div.strip.routed"), h("span.hint.gates"), h("table.runs.experts")];
+  const strip = tokenStrip(panel, "div.strip.routed");
+  const caption = h("span.hint.gates");
+  const table = h("table.runs.experts");
   const charts = Object.entries({ "Family tree": drawTree, "Router embeddings": drawMap }).map(([title, paint]) => {
     const canvas = h("canvas", { role: "img", ariaLabel: title, style: "cursor: pointer" });
     const chart = { canvas, paint, node: titled(title, h("div.plot", {}, canvas)) };
-    canvas.onclick = ({ offsetX, offsetY }) => {
+    canvas.addEventListener("click", ({ offsetX, offsetY }) => {
       const distance = ({ x = offsetX, y }) => Math.hypot(x - offsetX, y - offsetY);
       pick(chart.places.reduce((best, place) => (distance(place) < distance(best) ? place : best)).id);
-    };
+    });
     return chart;
   });
   const hint = "Dashes lead to the expert that one was merged into, and × is a reset. A dot's area follows its load. Click an expert to see it alone.";
   const listing = h("div.scrolls", { style: "max-height: 215px" }, table);
   const node = titled("Experts", strip, caption, h("div.charts", {}, ...charts.map((chart) => chart.node), listing), h("p.hint", {}, hint));
   let layer, picked, current;
-  strip.onclick = (event) => event.target !== strip && panel.moveTo([...strip.children].indexOf(event.target));
 
   function pick(id) {
     picked = picked === id ? undefined : id;
@@ -97,15 +98,14 @@ function expertsPart(panel) {
   function draw() {
     const { tokens, layers } = panel.model.get("experts");
     if (layer !== layers[panel.view.layer]) [layer, picked] = [layers[panel.view.layer], undefined];
-    strip.replaceChildren(...tokens.map((token, t) => h("span", { style: stripes(layer.gates[t]) }, printable(token))));
+    fillStrip(strip, tokens, (t) => stripes(layer.gates[t]));
     const ink = (pen, id) => Object.assign(pen, { fillStyle: expertColour(id), strokeStyle: expertColour(id), globalAlpha: (picked ?? id) === id ? 1 : 0.25 });
     for (const chart of charts) chart.places = chart.paint(chart.canvas, layer, ink);
     const line = (expert) => {
       const cells = [h("td", {}, swatch(expertColour(expert.id)), String(expert.id)), ...EXPERT_COLUMNS.map((name) => h("td", {}, expert[name].toFixed(2)))];
-      return h(expert.id === picked ? "tr.selected" : "tr", { onclick: () => pick(expert.id) }, ...cells);
+      return h(expert.id === picked ? "tr.selected" : "tr", pressable(`expert ${expert.id}`, () => pick(expert.id)), ...cells);
     };
-    const head = h("tr", {}, ...["expert", ...EXPERT_COLUMNS].map((name) => h("th", {}, name)));
-    table.replaceChildren(h("thead", {}, head), h("tbody", {}, ...layer.living.map(line)));
+    fillTable(table, ["expert", ...EXPERT_COLUMNS].map((name) => h("th", {}, name)), layer.living.map(line));
   }
 
   function move() {

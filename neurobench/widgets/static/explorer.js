@@ -18,11 +18,11 @@ class Explorer {
     });
     const { root, message } = this.frame;
     root.append(h("div", {}, message, columns[0]), h("div.columns", {}, ...columns.slice(1)));
-    root.onkeydown = (event) => {
+    root.addEventListener("keydown", (event) => {
       if (!(event.key in KEYS) || event.target.matches("input, textarea, select")) return;
       event.preventDefault();
       this.moveTo(this.cursor + KEYS[event.key]);
-    };
+    });
     const follow = ({ detail }) => detail.from !== this && detail.group === model.get("group") && this.moveTo(detail.cursor, false);
     addEventListener("neurobench-cursor", follow);
     this.frame.cleanups.push(() => removeEventListener("neurobench-cursor", follow), () => clearTimeout(this.settling));
@@ -55,6 +55,12 @@ class Explorer {
 
   get picked() {
     return this.model.get("neurons").filter((neuron) => neuron >= 0 && neuron < this.view.neurons);
+  }
+
+  /** A saved page may have switched to a signal that lacks the chosen order. */
+  get sort() {
+    const { sort } = this.view.choices;
+    return sort.includes(this.model.get("sort")) ? this.model.get("sort") : sort[0];
   }
 
   value(token, neuron) {
@@ -118,7 +124,7 @@ class Explorer {
 
   setPicked(neurons) {
     const valid = neurons.every((neuron) => Number.isInteger(neuron) && neuron >= 0 && neuron < this.view.neurons);
-    this.frame.send(valid ? { neurons, message: "" } : { message: `neurons are whole numbers from 0 to ${this.view.neurons - 1}` });
+    this.frame.send(valid ? { neurons: [...new Set(neurons)], message: "" } : { message: `neurons are whole numbers from 0 to ${this.view.neurons - 1}` });
   }
 }
 

@@ -8,7 +8,7 @@ function heatmapPart(panel) {
 
   function paint() {
     const { view, shown, tokens } = panel;
-    const key = view.stats[panel.model.get("sort")];
+    const key = view.stats[panel.sort];
     order = range(view.neurons);
     if (key) order.sort((a, b) => key[b] - key[a]);
     let [low, high] = [Infinity, -Infinity];
@@ -43,8 +43,8 @@ function heatmapPart(panel) {
   }
 
   function drawAxes({ pen, write, height }) {
-    const { zoom, tokens, view, model } = panel;
-    const [sort, across] = [model.get("sort"), zoom.token[1] - zoom.token[0]];
+    const { zoom, tokens, view, sort } = panel;
+    const across = zoom.token[1] - zoom.token[0];
     const key = view.stats[sort];
     const y = (row) => box.y + ((row + 0.5 - zoom.row[0]) / (zoom.row[1] - zoom.row[0])) * box.h;
     for (const share of [0.02, 0.25, 0.5, 0.75, 0.98]) {
@@ -70,7 +70,7 @@ function heatmapPart(panel) {
   }
 
   function draw() {
-    const wanted = [panel.shown, panel.model.get("sort"), panel.frame.dark];
+    const wanted = [panel.shown, panel.sort, panel.frame.dark];
     if (wanted.some((part, i) => part !== painted?.[i])) paint();
     painted = wanted;
     const sheet = surface(canvas, 340, { ...MARGIN, bottom: 54 });
@@ -95,31 +95,37 @@ function heatmapPart(panel) {
   }
 
   let pressedAt = null;
-  canvas.onpointerdown = (event) => {
-    if (!under(event).inside) return;
+  let dragged = false;
+  canvas.addEventListener("pointerdown", (event) => {
+    if (event.button !== 0 || !under(event).inside) return;
     canvas.setPointerCapture(event.pointerId);
     pressedAt = event.clientX;
+    dragged = false;
     panel.moveTo(under(event).token);
-  };
-  canvas.onpointermove = (event) => {
+  });
+  canvas.addEventListener("pointermove", (event) => {
     const { token, row, inside } = under(event);
-    if (pressedAt !== null) panel.moveTo(token);
+    if (pressedAt !== null) {
+      dragged ||= Math.abs(event.clientX - pressedAt) >= 4;
+      panel.moveTo(token);
+    }
     tip.hidden = !inside;
     tip.textContent = `neuron ${order[row]} · ${printable(panel.tokens[token]).trim()} (${token}) · ${number(panel.value(token, order[row]))}`;
     const flip = event.offsetX > box.w / 2;
     tip.style.cssText = `left: ${event.offsetX + (flip ? -12 : 12)}px; top: ${event.offsetY + 14}px; translate: ${flip ? "-100%" : 0}`;
-  };
-  canvas.onpointerup = (event) => {
-    if (pressedAt !== null && Math.abs(event.clientX - pressedAt) < 4) panel.pick(order[under(event).row], event.shiftKey);
+  });
+  canvas.addEventListener("pointerup", (event) => {
+    if (pressedAt !== null && !dragged) panel.pick(order[under(event).row], event.shiftKey);
     pressedAt = null;
-  };
-  canvas.onpointerleave = () => (tip.hidden = true);
-  canvas.onwheel = (event) => {
+  });
+  canvas.addEventListener("pointercancel", () => (pressedAt = null)); // a touch that became a scroll
+  canvas.addEventListener("pointerleave", () => (tip.hidden = true));
+  canvas.addEventListener("wheel", (event) => {
     if (!event.ctrlKey && !event.metaKey && !event.shiftKey) return; // a bare wheel scrolls the page
     event.preventDefault();
     const axis = event.shiftKey ? "token" : "row";
     panel.zoomBy(axis, (event.deltaY || event.deltaX) < 0 ? 0.7 : 1 / 0.7, under(event)[axis]);
-  };
+  });
 
   const centre = (axis) => (axis === "token" ? panel.cursor : panel.picked.length ? order.indexOf(panel.picked.at(-1)) : null);
   const buttons = (axis, label) => [

@@ -4,21 +4,16 @@ function controlsPart(panel) {
   const { model, frame } = panel;
   const live = model.get("live");
   const prompt = h("textarea", { rows: 2, ariaLabel: "prompt", readOnly: !live, spellcheck: false });
-  const submit = () => frame.send({ prompt: prompt.value });
-  prompt.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    submit();
-  };
+  const submit = () => live && frame.send({ prompt: prompt.value, message: "" });
+  prompt.addEventListener("keydown", onEnter(submit));
   let shownPrompt, shownNeurons;
   const menus = ["layer", "signal", "checkpoint", "sort"].map((name) => {
     const menu = h("select", { ariaLabel: name, disabled: !live && name === "checkpoint" });
-    menu.onchange = () => frame.send({ [name]: panel.view.choices[name][menu.selectedIndex] });
+    menu.addEventListener("change", () => frame.send({ [name]: panel.view.choices[name][menu.selectedIndex] }));
     return [name, menu];
   });
-  const neurons = h("input", { ariaLabel: "neurons", size: 9, placeholder: "3, 17" });
-  neurons.onchange = () => panel.setPicked(neurons.value.split(/[\s,;]+/).filter(Boolean).map(Number));
-  neurons.onkeydown = (event) => event.key === "Enter" && neurons.onchange();
+  const pick = () => panel.setPicked(neurons.value.split(/[\s,;]+/).filter(Boolean).map(Number));
+  const neurons = h("input", { ariaLabel: "neurons", size: 9, placeholder: "3, 17", onchange: pick, onkeydown: onEnter(pick) });
   const node = h(
     "section",
     {},
@@ -27,10 +22,7 @@ function controlsPart(panel) {
   );
   function draw() {
     if (shownPrompt !== panel.text.prompt) prompt.value = shownPrompt = panel.text.prompt; // a refused prompt stays, to be mended
-    for (const [name, menu] of menus) {
-      menu.replaceChildren(...panel.view.choices[name].map((choice) => h("option", {}, String(choice))));
-      menu.value = String(model.get(name));
-    }
+    for (const [name, menu] of menus) fillMenu(menu, panel.view.choices[name], name === "sort" ? panel.sort : model.get(name));
     if (shownNeurons !== panel.picked.join(", ")) neurons.value = shownNeurons = panel.picked.join(", ");
   }
   return { node, draw };
@@ -45,9 +37,22 @@ function followCursor(strip, marked, cursor) {
   return token;
 }
 
+/** A place for tokens, where a click moves the cursor. */
+function tokenStrip(panel, tag) {
+  const strip = h(tag, { onclick: ({ target }) => target !== strip && panel.moveTo([...strip.children].indexOf(target)) });
+  return strip;
+}
+
+/** Tokens that are the same keep their elements, so that a redraw between a press and its release loses no click. */
+function fillStrip(strip, tokens, style) {
+  const same = strip.children.length === tokens.length && tokens.every((token, t) => strip.children[t].textContent === printable(token));
+  if (!same) strip.replaceChildren(...tokens.map((token) => h("span", {}, printable(token))));
+  [...strip.children].forEach((span, t) => (span.style.cssText = style(t)));
+}
+
 function tokensPart(panel) {
-  const [strip, caption] = [h("div.strip"), h("span.hint")];
-  strip.onclick = (event) => event.target !== strip && panel.moveTo([...strip.children].indexOf(event.target));
+  const strip = tokenStrip(panel, "div.strip");
+  const caption = h("span.hint");
   let current;
   function draw() {
     const neuron = panel.picked.at(-1);
@@ -55,7 +60,7 @@ function tokensPart(panel) {
     const values = panel.tokens.map((_, t) => (neuron === undefined ? losses[t] : panel.value(t, neuron)) ?? 0);
     const largest = Math.max(...values.map(Math.abs)) || 1;
     const shade = (value) => `background: rgb(${value < 0 ? "60 140 220" : "230 110 60"} / ${(0.6 * Math.abs(value)) / largest})`;
-    strip.replaceChildren(...panel.tokens.map((token, t) => h("span", { style: shade(values[t]) }, printable(token))));
+    fillStrip(strip, panel.tokens, (t) => shade(values[t]));
     caption.textContent = neuron === undefined ? "shaded by loss" : `shaded by neuron ${neuron}`;
   }
   const move = () => (current = followCursor(strip, current, panel.cursor));
@@ -70,12 +75,12 @@ function transportPart(panel) {
     clearInterval(timer);
     [timer, play.textContent] = [null, "▶"];
   };
-  play.onclick = () => {
+  play.addEventListener("click", () => {
     if (timer) return stop();
     if (panel.cursor === panel.tokens.length - 1) panel.moveTo(0);
     play.textContent = "❚❚";
     timer = setInterval(() => (panel.cursor < panel.tokens.length - 1 ? panel.moveTo(panel.cursor + 1) : stop()), 130);
-  };
+  });
   panel.frame.cleanups.push(stop);
   function move() {
     const { cursor, text } = panel;
@@ -133,25 +138,33 @@ function nextPart(panel) {
 function interventionPart(panel) {
   const { model, frame } = panel;
   const kind = h("select", { ariaLabel: "intervention" }, ...["zero", "mean", "freeze", "clamp", "patch"].map((name) => h("option", {}, name)));
-  const value = h("input", { type: "number", ariaLabel: "clamp to", value: 1, step: 0.1, hidden: true });
-  const source = h("input", { ariaLabel: "patch from", placeholder: "another prompt", hidden: true });
-  kind.onchange = () => ([value.hidden, source.hidden] = [kind.value !== "clamp", kind.value !== "patch"]);
-  const apply = h("button", {}, "Apply");
-  apply.onclick = () => {
+  const value = h("input", { type: "number", ariaLabel: "clamp to", value: 1, step: 0.1, hidden: true, onkeydown: onEnter(apply) });
+  const source = h("input", { ariaLabel: "patch from", placeholder: "another prompt", hidden: true, onkeydown: onEnter(apply) });
+  kind.addEventListener("change", () => {
+    value.hidden = kind.value !== "clamp";
+    source.hidden = kind.value !== "patch";
+  });
+  const picked = h("option", {}, "the picked neurons");
+  const whole = h("option", {}, "the whole layer");
+  const scope = h("select", { ariaLabel: "scope", onchange: () => (wantsWhole = whole.selected) }, picked, whole);
+  let wantsWhole = false; // even while neurons are picked
+  function apply() {
     const argument = { clamp: value.valueAsNumber, patch: source.value }[kind.value] ?? null;
-    const neurons = panel.picked.length ? panel.picked : null;
+    const neurons = whole.selected ? null : panel.picked;
     frame.send({ intervention: { kind: kind.value, layer: panel.view.layer, neurons, at: panel.cursor, value: argument } });
-  };
-  const clear = h("button", { onclick: () => frame.send({ intervention: {} }) }, "Clear");
+  }
+  const clear = h("button", { onclick: () => (frame.send({ intervention: {} }), kind.focus()) }, "Clear");
   const difference = h("input", { type: "checkbox", onchange: () => panel.showDifference(difference.checked) });
   const [summary, toggle] = [h("p.effect"), h("label", {}, difference, "show the difference")];
   function draw() {
+    picked.disabled = !panel.picked.length;
+    (wantsWhole || picked.disabled ? whole : picked).selected = true;
     clear.hidden = toggle.hidden = !panel.text.after;
     summary.textContent = panel.text.after
       ? `${panel.text.intervention}: total loss ${signed(panel.text.loss_change)} nats`
-      : `Acts at the cursor, on ${panel.picked.length ? "the picked neurons" : "the whole layer"}.`;
+      : `Acts at the cursor, on ${panel.view.edited} in layer ${panel.view.layer}.`;
   }
-  const controls = model.get("live") ? h("div.row", {}, kind, value, source, apply, clear) : null;
+  const controls = model.get("live") ? h("div.row", {}, kind, scope, value, source, h("button", { onclick: apply }, "Apply"), clear) : null;
   return { node: controls || model.get("text").after ? titled("Intervene", controls, summary, toggle) : h("div"), draw };
 }
 
@@ -162,7 +175,8 @@ function cardPart(panel) {
     node.hidden = neuron === undefined;
     if (node.hidden) return;
     const { view, model } = panel;
-    const card = model.get("cards")[`${view.layer}/${neuron}`];
+    const stored = model.get("cards")[`${view.layer}/${neuron}`];
+    const card = stored?.signal === view.edited ? stored : undefined;
     const fact = (name, text) => [h("dt", {}, name), h("dd", {}, text)];
     const facts = view.stats["half-life"] ? fact("half-life here", `${number(view.stats["half-life"][neuron])} tokens`) : [];
     if (card?.half_life !== undefined) facts.push(...fact("on held-out text", `${number(card.half_life)} (untrained: ${number(card.initial_half_life)})`));

@@ -13,16 +13,16 @@ function render({ model, el }) {
     const missing = (row) => Number((row[sortedBy] ?? null) === null);
     rows.sort((a, b) => missing(a) - missing(b) || direction * ((a[sortedBy] > b[sortedBy]) - (a[sortedBy] < b[sortedBy])));
     const heading = (column) => {
-      const onclick = () => {
+      const sort = () => {
         [sortedBy, direction] = [column, column === sortedBy ? -direction : 1];
         draw();
       };
-      return h("th", { onclick }, column + (column === sortedBy ? (direction > 0 ? " ▴" : " ▾") : ""));
+      return h("th", pressable(`heading ${column}`, sort), column + (column === sortedBy ? (direction > 0 ? " ▴" : " ▾") : ""));
     };
     const cell = (value) => h("td", {}, typeof value === "number" && !Number.isInteger(value) ? value.toFixed(4) : String(value ?? "–"));
     const line = (row) =>
-      h(row.run === model.get("selected") ? "tr.selected" : "tr", { onclick: () => frame.send({ selected: row.run }) }, ...columns.map((column) => cell(row[column])));
-    table.replaceChildren(h("thead", {}, h("tr", {}, ...columns.map(heading))), h("tbody", {}, ...rows.map(line)));
+      h(row.run === model.get("selected") ? "tr.selected" : "tr", pressable(`run ${row.run}`, () => frame.send({ selected: row.run })), ...columns.map((column) => cell(row[column])));
+    fillTable(table, columns.map(heading), rows.map(line));
     frame.root.dataset.drawn = "runs";
   }
 

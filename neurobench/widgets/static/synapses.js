@@ -52,7 +52,7 @@ function synapsesPart(panel) {
   const { model, frame } = panel;
   const [pools, weights, map] = ["pools", "attention", "pools over time"].map((ariaLabel) => h("canvas", { role: "img", ariaLabel }));
   const [line, readout, menu] = [h("div.cursor"), h("output.hint.strongest"), h("select", { ariaLabel: "head" })];
-  menu.onchange = () => frame.send({ head: menu.selectedIndex });
+  menu.addEventListener("change", () => frame.send({ head: menu.selectedIndex }));
   const chart = (canvas, ...names) => h("div", {}, h("div.plot", {}, canvas), h("div.row.legend", {}, ...names.map(([name, colour]) => h("span", {}, swatch(colour), name))));
   const [POOL, RELEASED, TIRED, RESTED] = [SERIES[2], SERIES[4], SERIES[5], SERIES[0]];
   const charts = h("div.charts", {}, chart(pools, ["ready pool", POOL], ["released now", RELEASED]), chart(weights, ["with fatigue", TIRED], ["without", RESTED]));
@@ -64,7 +64,7 @@ function synapsesPart(panel) {
     if (!panel.view) return;
     const { heads, data } = model.get("synapses");
     const values = floats(decoded(data[`${panel.view.layer}/${model.get("head")}`]));
-    menu.replaceChildren(...range(heads).map((head) => h("option", { selected: head === model.get("head") }, String(head))));
+    fillMenu(menu, range(heads), model.get("head"));
     body.hidden = !values;
     if (!values) return (readout.textContent = "this layer and head are not at hand");
     lags = values.length / SYNAPSE_SIGNALS.length / panel.tokens.length;

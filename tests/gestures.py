@@ -1,0 +1,42 @@
+"""Controls worked as a person works them. Playwright's `fill` and `select_option` press no key, so they prove none."""
+
+
+def type_in(box, text):
+    """Replace what `box` holds."""
+    box.click()
+    box.press("ControlOrMeta+a")
+    box.press("Backspace")
+    box.page.keyboard.type(str(text))
+
+
+def enter(box, text):
+    type_in(box, text)
+    box.page.keyboard.press("Enter")
+
+
+def choose(menu, text):
+    """Open a menu, and walk down to the option `text`."""
+    options = menu.locator("option:enabled").all_text_contents()
+    menu.click()
+    for key in ["Home", *["ArrowDown"] * options.index(str(text)), "Enter"]:
+        menu.page.keyboard.press(key)
+
+
+def slide(slider, place):
+    slider.press("Home")
+    for _ in range(place):
+        slider.page.keyboard.press("ArrowRight")
+
+
+def compose(box, text):
+    """Add `text` through an input method, where Enter only confirms it."""
+    box.focus()
+    session = box.page.context.new_cdp_session(box.page)
+    session.send("Input.imeSetComposition", {"text": text, "selectionStart": len(text), "selectionEnd": len(text)})
+    session.send("Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 229})
+    session.send("Input.insertText", {"text": text})
+    session.detach()
+
+
+def press(view, name):
+    view.get_by_role("button", name=name, exact=True).click()
