@@ -51,7 +51,7 @@ _learner = cache(learner_of)
 
 
 def _step_seconds(side: Side, device: torch.device) -> float:
-    with use(side.backend), reusing_memory() if side.reuses_memory else nullcontext():
+    with use(side.backend), reusing_memory(device.type) if side.reuses_memory else nullcontext():
         learner, inputs = _learner(side, device)
         if side.reuses_memory:
             learner.learn(inputs)

@@ -40,7 +40,7 @@ def _step_ms(overrides: dict[str, Any], device: torch.device, rounds: int) -> fl
 
 def bench_options(device: torch.device, small: bool) -> Iterator[tuple[str, Rows]]:
     rows: Rows = [{"side": name} for name in list(arms())[: 2 if small else None]]
-    with reusing_memory():
+    with reusing_memory(device.type):
         for title, shape in list(SHAPES.items())[: 1 if small else None]:
             times = [_step_ms(arms()[row["side"]] | shape, device, 1 if small else 6) for row in rows]
             for row, time in zip(rows, times, strict=True):

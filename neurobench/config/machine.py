@@ -8,10 +8,30 @@ __all__ = ['Machine', 'machine']
 # %% ../../nbs/01_config/11_machine.ipynb #67f8ad5a
 import configparser
 import os
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import NeurobenchError, reading, suggest
+
+# %% ../../nbs/01_config/11_machine.ipynb #53005d32
+def _value(written: str, where: str) -> str:
+    if not written.startswith(('"', "'")):
+        return re.split(r"(?:^|\s)[;#]", written)[0].strip()
+    if not (quoted := re.fullmatch(r"""(["'])(.*?)\1\s*([;#].*)?""", written)):
+        raise NeurobenchError(f"{where}: {written} has an open quote, or text after its closing one")
+    return quoted[2]
+
+
+def _settings_in(path: Path, known: Collection[str]) -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None)
+    with reading(path, configparser.Error):
+        parser.read(path, encoding="utf-8-sig")
+    section = parser["neurobench"] if parser.has_section("neurobench") else {}
+    for key in section.keys() - parser.defaults().keys() - {*known}:
+        raise NeurobenchError(f"{path}: no setting named {key!r}; {suggest(key, known)}")
+    return {key: _value(section[key], f"{path}: {key}") for key in known if key in section}
 
 # %% ../../nbs/01_config/11_machine.ipynb #73473fd0
 @dataclass(frozen=True)
@@ -24,18 +44,12 @@ class Machine:
 def machine() -> Machine:
     """The settings in force in the working directory."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "neurobench")
-    values, base = {"runs": "runs", "cache": str(cache), "device": "auto"}, Path()
+    values = {"runs": "runs", "cache": str(cache), "device": "auto"}
+    base = Path()
     for folder in [Path.cwd(), *Path.cwd().parents]:
-        parser, path = (
-            configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#")),
-            folder / "settings.ini",
-        )
-        with reading(path, configparser.Error):
-            parser.read(path, encoding="utf-8-sig")
-        if parser.has_section("neurobench"):
-            for key in parser["neurobench"].keys() - parser.defaults().keys() - values.keys():
-                raise NeurobenchError(f"{path}: no setting named {key!r}; {suggest(key, values)}")
-            values, base = {key: parser["neurobench"].get(key) or value for key, value in values.items()}, folder
+        if given := _settings_in(folder / "settings.ini", values):
+            values |= {key: os.path.expandvars(value) for key, value in given.items() if value}
+            base = folder
             break
     return Machine(
         base / Path(values["runs"]).expanduser(), base / Path(values["cache"]).expanduser(), values["device"]

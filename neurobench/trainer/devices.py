@@ -22,9 +22,9 @@ from .heap import reusing_memory
 def pick_device(name: str | None = None) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     name = machine().device if name in (None, "auto") else name
-    kind, _, index = (next(kind for kind, count in counts.items() if count) if name == "auto" else str(name)).partition(
-        ":"
-    )
+    if name == "auto":
+        name = "cuda" if counts["cuda"] else "cpu"
+    kind, _, index = str(name).partition(":")
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
         present = ", ".join(
             kind if count == 1 else f"{kind}:0 to {kind}:{count - 1}" for kind, count in counts.items() if count
@@ -67,7 +67,7 @@ def training_context(cfg: Config, device: torch.device) -> Iterator[None]:
             torch.random.fork_rng([device] if on_cuda else []),
             torch.cuda.device(device if on_cuda else -1),
             torch.enable_grad(),
-            reusing_memory(),
+            reusing_memory(device.type),
         ):
             yield
     except (MemoryError, RuntimeError) as error:

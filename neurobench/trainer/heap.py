@@ -7,23 +7,44 @@ __all__ = ['reusing_memory']
 
 # %% ../../nbs/07_trainer/01_heap.ipynb #453da4fc
 import ctypes
+import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# %% ../../nbs/07_trainer/01_heap.ipynb #e502feef
+# %% ../../nbs/07_trainer/01_heap.ipynb #983d57c0
+def _set_by_user() -> bool:
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    names = ("mmap_max", "mmap_threshold", "trim_threshold", "top_pad")
+    return any(f"MALLOC_{name.upper()}_" in os.environ or f"glibc.malloc.{name}=" in tunables for name in names)
+
+# %% ../../nbs/07_trainer/01_heap.ipynb #340d87bb
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_lock = threading.Lock()
+_open_blocks = 0
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
-    if platform.libc_ver()[0] != "glibc":
+def reusing_memory(device_type: str = "cpu") -> Iterator[None]:
+    """Keep freed memory for reuse within the block, if tensors on `device_type` come from glibc."""
+    global _open_blocks
+    if device_type != "cpu" or platform.libc_ver()[0] != "glibc" or _set_by_user():
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0), libc.mallopt(_TRIM_THRESHOLD, -1)
+    with _lock:
+        _open_blocks += 1
+        if _open_blocks == 1:
+            libc.mallopt(_MMAP_MAX, 0)
+            libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        libc.mallopt(_MMAP_MAX, 65536), libc.mallopt(_MMAP_THRESHOLD, 2**25), libc.mallopt(_TRIM_THRESHOLD, 2**26)
-        libc.malloc_trim(0)
+        with _lock:
+            _open_blocks -= 1
+            if _open_blocks == 0:
+                libc.mallopt(_MMAP_MAX, 65536)
+                libc.mallopt(_MMAP_THRESHOLD, 2**25)
+                libc.mallopt(_TRIM_THRESHOLD, 2**26)
+                libc.malloc_trim(0)

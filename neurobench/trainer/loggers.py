@@ -15,6 +15,7 @@ from typing import Any
 from ..config.training import TrainConfig
 from ..errors import NeurobenchError
 from ..runs.files import digest
+from ..runs.paths import portable
 from ..runs.writer import RunWriter
 
 # %% ../../nbs/07_trainer/11_loggers.ipynb #8585fca0
@@ -32,15 +33,25 @@ def _tensorboard(run: RunWriter) -> Iterator[Log]:
     with SummaryWriter(run.path / "tensorboard", purge_step=run.step + 1) as board:
         yield log
 
-
+# %% ../../nbs/07_trainer/11_loggers.ipynb #47f82e8f
 @contextmanager
 def _wandb(run: RunWriter) -> Iterator[Log]:
     import wandb
 
-    identifier = digest([str(run.path.resolve()), run.provenance["starts"][0]])[:16]
-    options: dict[str, Any] = {"name": run.path.name, "dir": run.path, "config": run.config.nested()}
-    with wandb.init(project=run.config.train.wandb_project, id=identifier, resume="allow", **options) as remote:
+    train = run.config.train
+    identifier = digest([str(run.path.resolve()), run.provenance["starts"][0], train.steps])[:16]
+    options: dict[str, Any] = {"name": run.path.name, "dir": run.path, "config": portable(run.config.nested())}
+    try:
+        remote = wandb.init(project=train.wandb_project, id=identifier, resume="allow", reinit="create_new", **options)
+    except Exception as error:  # wandb passes on the errors of its settings, service and network
+        advice = "put that right, or leave train.wandb_project out"
+        raise NeurobenchError(f"wandb could not start ({' '.join(str(error).split())}); {advice}") from error
+    exit_code = 1
+    try:
         yield lambda step, values: remote.log(dict(values), step=step)
+        exit_code = int(run.status == "diverged")
+    finally:
+        remote.finish(exit_code)  # as a context manager it would print the traceback of every error
 
 # %% ../../nbs/07_trainer/11_loggers.ipynb #16c0d436
 def extra_loggers(train: TrainConfig) -> list[Callable[[RunWriter], AbstractContextManager[Log]]]:
@@ -64,3 +75,5 @@ def loggers(run: RunWriter) -> Iterator[Log]:
                 other(step, finite)
 
         yield log
+        for other in extra if run.scores else []:
+            other(run.step, {f"final/{name}": score for name, score in run.scores.items()})
