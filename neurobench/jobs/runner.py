@@ -6,6 +6,7 @@
 __all__ = ['run_job']
 
 # %% ../../nbs/14_interface/06_runner.ipynb #21fef141
+import builtins
 import os
 import signal
 import sys
@@ -14,11 +15,31 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .. import errors
 from ..errors import DivergedError, NeurobenchError
 from .parameters import NOTEBOOKS, Job, job_class
 from ..runs.files import write_text
 from ..runs.stopping import deferred_stop
 from ..runs.writer import locked
+
+# %% ../../nbs/14_interface/06_runner.ipynb #750f74bf
+def _as_raised(error: Any) -> BaseException:
+    kind = (vars(builtins) | vars(errors)).get(error.ename)
+    if kind is MemoryError:
+        return NeurobenchError("the job ran out of memory; lower train.batch_size, workers or the model's size")
+    return kind(error.evalue) if isinstance(kind, type) and issubclass(kind, NeurobenchError | OSError) else error
+
+# %% ../../nbs/14_interface/06_runner.ipynb #e0a4e902
+def _death(job: Job, status: int | None) -> NeurobenchError:
+    killed = status == -signal.SIGKILL
+    cause = "was killed, as happens when memory runs out" if killed else f"ended with status {status}"
+    return NeurobenchError(
+        f"the {job.name} job's kernel {cause}; what it saved in {job.folder} is intact, so run it again"
+    )
+
+# %% ../../nbs/14_interface/06_runner.ipynb #fd923a31
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(dir=None if len(tempfile.gettempdirb()) < 70 else "/tmp")
 
 # %% ../../nbs/14_interface/06_runner.ipynb #089b2a20
 def _execute(job: Job, executed: Path) -> None:
@@ -27,6 +48,7 @@ def _execute(job: Job, executed: Path) -> None:
     from jupyter_client.kernelspec import KernelSpecManager
 
     kernels: list[Any] = []
+    processes: list[Any] = []
 
     class OwnKernel(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:
@@ -34,6 +56,10 @@ def _execute(job: Job, executed: Path) -> None:
             super().__init__(kernel_spec_manager=specs, transport="ipc", ip=address, **options)
             self.execution_started = False  # an interrupt would kill a kernel that is still starting
             kernels.append(self)
+
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            await super().start_kernel(**options)
+            processes.append(self.provisioner.process)  # type: ignore[union-attr]
 
     def interrupt() -> None:
         for kernel in kernels:
@@ -44,13 +70,16 @@ def _execute(job: Job, executed: Path) -> None:
         stop.honour()
         kernels[0].execution_started = True
 
-    source = NOTEBOOKS / f"{job.name}.ipynb"
+    # papermill reads a path as a format string.
+    source, target = (
+        str(path).replace("{", "{{").replace("}", "}}") for path in (NOTEBOOKS / f"{job.name}.ipynb", executed)
+    )
     with deferred_stop(interrupt) as stop:
         try:
             papermill.execute_notebook(
-                str(source),
-                executed,
-                job.model_dump() | {"out": str(job.folder)},
+                source,
+                target,
+                job.model_dump(mode="json") | {"out": str(job.folder)},
                 kernel_name="python3",
                 progress_bar=False,
                 stdout_file=sys.stdout,
@@ -62,15 +91,11 @@ def _execute(job: Job, executed: Path) -> None:
         except papermill.PapermillExecutionError as error:
             stop.honour()
             raise _as_raised(error) from None
-
-# %% ../../nbs/14_interface/06_runner.ipynb #8b950479
-def _as_raised(error: Any) -> BaseException:
-    ours: dict[str, type[BaseException]] = {
-        "NeurobenchError": NeurobenchError,
-        "DivergedError": DivergedError,
-        "OSError": OSError,
-    }
-    return ours[error.ename](error.evalue) if error.ename in ours else error
+        except RuntimeError:  # how a kernel's death is reported, while it starts or later
+            if not processes or not (status := processes[0].poll()):
+                raise
+            stop.honour()
+            raise _death(job, status) from None
 
 # %% ../../nbs/14_interface/06_runner.ipynb #0787e081
 def run_job(name: str, parameters: Mapping[str, Any]) -> Path:
@@ -80,7 +105,7 @@ def run_job(name: str, parameters: Mapping[str, Any]) -> Path:
     record = job.folder / f"{name}.ipynb"
     if record.exists() and b'"papermill": {' not in record.read_bytes():
         raise NeurobenchError(f"{record} is not the record of an earlier job; choose another folder")
-    with tempfile.TemporaryDirectory() as scratch:
+    with _scratch_folder() as scratch:
         executed, diverged = Path(scratch, "executed.ipynb"), None
         try:
             _execute(job, executed)

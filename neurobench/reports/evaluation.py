@@ -18,6 +18,7 @@ from ..analysis.canvas import COLOURS, new_figure
 from ..evaluation.scores import Evaluation
 from .page import Report, Section, section
 from ..runs.files import write_json, write_text
+from ..runs.paths import portable
 from ..runs.writer import locked
 
 # %% ../../nbs/13_reports/04_evaluation.ipynb #2d71b895
@@ -75,7 +76,8 @@ def plot_experts(table: pd.DataFrame) -> Figure:
 # %% ../../nbs/13_reports/04_evaluation.ipynb #d1d8025e
 def overview(evaluation: Evaluation) -> Section:
     scores, settings = evaluation.held_out, evaluation.settings
-    corpus = f"all of {settings.source}" if settings.source else f"the held-out part of {evaluation.cfg.data.source}"
+    source = portable(settings.source or evaluation.cfg.data.source)
+    corpus = f"all of {source}" if settings.source else f"the held-out part of {source}"
     text = f"Step {evaluation.step:,}, on {corpus}, in nats. Attention sees {evaluation.model.window:,} tokens."
     warnings = []
     if share := scores.get("unknown_fraction"):

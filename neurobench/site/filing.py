@@ -16,9 +16,10 @@ from typing import Any
 from ..errors import NeurobenchError
 from ..runs.files import safe_name, write_text
 from ..runs.folder import RunFolder
+from ..runs.paths import portable, without_folders
 from ..runs.writer import locked
 from .markup import fenced, pipe_table, plain
-from .record import Record, command_for, folders_of, read_record, without_folders
+from .record import Record, command_for, cut_folders, folders_of, read_record, sets_parameters
 
 # %% ../../nbs/16_site/02_filing.ipynb #39939127
 def default_lab() -> Path:
@@ -30,7 +31,7 @@ def _merged(records: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, str]:
     arms = set()
     for arm, record in records:
         arms.add(arm)
-        for key, value in record.items():
+        for key, value in portable(record).items():
             values.setdefault(key, {}).setdefault(arm, {})[value if isinstance(value, str) else json.dumps(value)] = (
                 None
             )
@@ -51,24 +52,27 @@ def _starts(run: RunFolder) -> list[dict[str, Any]]:
     ]
 
 
-def _appendix(record: Record, folders: set[Path]) -> list[str]:
+def _appendix(record: Record) -> list[str]:
     def table(values: Mapping[str, str]) -> str:
-        rows = without_folders(dict(values), folders).items()
-        return pipe_table(["Name", "Value"], [(plain(key), plain(value)) for key, value in rows])
+        return pipe_table(["Name", "Value"], [(plain(key), plain(value)) for key, value in values.items()])
 
     about = {"job": record.job, "ended": f"{record.ended:%Y-%m-%d %H:%M} UTC", "runs": str(len(record.runs))}
     provenance = about | _merged((arm, start) for arm, run in record.runs for start in _starts(run))
     settings = table(_merged((arm, run.config.flat()) for arm, run in record.runs))
-    command = fenced(command_for(record.job, without_folders(record.parameters, folders)), "sh")
+    command = fenced(command_for(record.job, record.parameters), "sh")
     sources = dict.fromkeys(filter(None, (run.plugin_source for _, run in record.runs)))
     return [
-        f"## Command\n\nFiles are named without the folders that held them.\n\n{command}",
+        f"## Command\n\nFiles outside the working directory are named without their folders.\n\n{command}",
         *[f"## Settings\n\n<details><summary>All that act</summary>\n\n{settings}\n\n</details>"] * bool(record.runs),
-        *(f"## The bank's source\n\n{fenced(without_folders(code, folders), 'python')}" for code in sources),
+        *(f"## The bank's source\n\n{fenced(without_folders(code), 'python')}" for code in sources),
         f"## Provenance\n\n{table(provenance)}",
     ]
 
 # %% ../../nbs/16_site/02_filing.ipynb #aec8c346
+def _is_step(cell: Mapping[str, Any]) -> bool:
+    return cell["cell_type"] == "code" and not sets_parameters(cell)
+
+
 def _code_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
     source = "#| echo: false\n#| eval: false\n" + "".join(cell["source"])
     outputs = [output for output in cell["outputs"] if "data" in output]
@@ -85,12 +89,12 @@ def _first_finding(record: Record) -> str:
 
 def _notebook(record: Record, title: str, summary: str | None) -> dict[str, Any]:
     folders = folders_of(record)
-    summary = summary or without_folders(_first_finding(record), folders)
+    summary = summary or cut_folders(_first_finding(record), folders)
     opening, *closing = (
         {"cell_type": "markdown", "source": text}
-        for text in [f"# {plain(title)}\n\n> {plain(summary)}", *_appendix(record, folders)]
+        for text in [f"# {plain(title)}\n\n> {plain(summary)}", *_appendix(record)]
     )
-    code = without_folders([_code_cell(cell) for cell in record.cells if cell["cell_type"] == "code"], folders)
+    code = cut_folders([_code_cell(cell) for cell in record.cells if _is_step(cell)], folders)
     cells: list[dict[str, Any]] = [
         cell | {"id": f"cell-{index}", "metadata": {}, "source": cell["source"].splitlines(keepends=True)}
         for index, cell in enumerate([opening, *code, *closing])
