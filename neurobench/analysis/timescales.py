@@ -85,5 +85,5 @@ def token_effects(
     run = as_run(run)
     table, initial = (_flush(Reading.of(run, at, **options), layer) for at in (step, 0))
     table = table.assign(initial_flush=initial.flush)[table["count"] >= min_count].sort_values("flush", ascending=False)
-    table.insert(0, "token", run.tokenizer.labels(table.index.tolist()))
+    table.insert(0, "token", run.tokenizer.names(table.index.tolist()))
     return table.rename_axis("id")

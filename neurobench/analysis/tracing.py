@@ -101,7 +101,7 @@ class Trace(Mapping[tuple[int, str], Tensor]):
         )
 
     def labels(self, ids: Tensor) -> list[str]:
-        return _labels(self.run, ids)
+        return self.run.tokenizer.names(ids.tolist()) if self.run else _labels(None, ids)
 
 
 def _labels(run: Run | None, ids: Tensor) -> list[str]:

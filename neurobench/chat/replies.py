@@ -134,12 +134,17 @@ class Reply:
             draws(self.speaker.model, self.prompt, self.sampling, banned),
             tokenizer.decoder(self.prompt[-8:]),
         )
+        last: list[Token] = []  # waits while text is held back, to carry it if the reply ends
         for _ in range(self.max_tokens):
             token, signals = self._step(steps)
             if token in ends:
                 self.finish = "stop"
-                return
-            yield Token(decode(token), signals)
+                break
+            yield from last
+            last = [Token(decode(token), signals)]
+            if not decode.pending:
+                yield last.pop()
+        yield from (Token(token.text + decode.flush(), token.signals) for token in last)
 
     def __iter__(self) -> Iterator[Token]:
         for token in until(self._tokens(), self.stop):

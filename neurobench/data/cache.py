@@ -43,7 +43,7 @@ def recipe(cfg: Config, progress: bool = True) -> tuple[dict[str, Any], Callable
     """The cache key of the config's corpus, and the function that builds it in a folder."""
     data = cfg.data
     key = {name: value for name, value in cfg.flat().items() if name.startswith("data.")} | {"version": _VERSION}
-    if path := tokenizer_file(data.tokenizer):
+    if path := tokenizer_file(data.tokenizer, progress):
         key["data.tokenizer"] = file_digest(path)
     if data.source in SYMBOL_TASKS:
         key["context"] = cfg.model.context

@@ -10,7 +10,6 @@ import glob
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 from ..config.data import DataConfig
 from .formats import READERS, Piece, document, find_column, read_file
 from .messages import Message, holds_conversations, read_conversations
+from .tokenizer import hub_bars
 from ..errors import NeurobenchError
 from ..runs.files import file_digest
 
@@ -65,15 +65,10 @@ def _dataset_name(data: DataConfig) -> str | None:
 # %% ../../nbs/06_data/02_sources.ipynb #067faf3a
 def _read_dataset(name: str, data: DataConfig, progress: bool) -> Iterator[Piece]:
     import datasets
-    import huggingface_hub.utils
 
     streaming = data.max_tokens is not None or Path(name).is_dir()
     try:
-        with ExitStack() as restore:
-            for library in (datasets, huggingface_hub.utils):
-                if not (progress or library.are_progress_bars_disabled()):
-                    library.disable_progress_bars()
-                    restore.callback(library.enable_progress_bars)
+        with hub_bars(progress, datasets):
             dataset = datasets.load_dataset(
                 name, data.subset, split="train", revision=data.revision, streaming=streaming
             )
