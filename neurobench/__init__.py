@@ -9,7 +9,7 @@ __all__ = []
 from .lazy import lazy_names
 
 # %% ../nbs/00_core/09_index.ipynb #6b80b81a
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __getattr__, __dir__ = lazy_names(
     "neurobench",

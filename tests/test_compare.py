@@ -1,6 +1,9 @@
 import json
+import re
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +14,7 @@ import neurobench as nb
 from neurobench.config.arms import design
 from neurobench.config.mechanisms import mechanisms
 from neurobench.config.presets import BIO
+from neurobench.evaluation import scores
 from neurobench.experiments import trials
 from neurobench.experiments.fairness import match_parameters
 from neurobench.experiments.reading import analyse, read_results
@@ -75,7 +79,7 @@ def test_failed_runs_are_reported_and_names_stay_text(tiny, tmp_path):
 
     hostile, huge = "=<script>$x^$/..", {"model.d_hidden": 2**24, "model.n_layers": 4096}
     arms = {"_plain": {}, hostile: {"train.lr": 1e30}, "narrow": {"model.d_hidden": 3}}
-    study = compare(tiny, arms | {"huge": huge, "brittle": {"model.bank": "brittle"}}, 2, tmp_path)
+    study = compare(tiny, arms | {"huge": huge, "brittle": {"model.bank": "brittle"}}, 2, tmp_path, match=False)
     statuses = study.results.groupby("arm", sort=False).status.agg(set).tolist()
     assert statuses == [{"finished"}, {"diverged"}, {"finished"}, {"out of memory"}, {"crashed"}]
     assert (study.differences().verdict == "diverged").tolist() == [True, False, True, True]
@@ -153,6 +157,63 @@ def test_matching_by_flops_and_by_time(tiny, tmp_path):
     assert compare(tiny, arms, 1, tmp_path, match="time").results.equals(timed.results)
 
 
+def test_no_arm_wins_among_overfitted_ones_and_the_budget_named_will_do(tiny, tmp_path):
+    (tmp_path / "small.txt").write_text(Path(tiny.data.source).read_text()[:500])
+    long = {"train.steps": 160, "train.batch_size": 16, "train.lr": 0.02, "train.eval_every": 1000}
+    cfg = tiny.override(long | {"data.source": tmp_path / "small.txt", "data.val_fraction": 0.3, "model.n_layers": 1})
+    study = compare(cfg, ["relu2", "selective"], 2, tmp_path / "study")
+    assert study.differences().verdict.tolist() == ["withheld"] and "relu2 overfitted in 117" in outcome.summary(study)
+    others = study.other_differences.set_index("metric").verdict
+    assert others["accuracy"] == "withheld" != others["tokens_per_second"]
+    steps = min(map(int, re.findall(r"train.steps=(\d+)", repr(study))))
+    assert "no verdict" not in repr(compare(cfg.override({"train.steps": steps}), study.arms, 2, tmp_path / "study"))
+    options = {"population": 4, "evaluations": 5, "gate": False, "seeds": 2, "extrapolate": 0.1, "workers": 0}
+    search = nb.tune(cfg, {"train.beta1": (0.8, 0.9)}, tmp_path / "search", progress=False, **options)
+    assert "no verdict, because winner overfitted" in repr(search)
+
+
+def test_a_study_keeps_few_checkpoints_and_needs_none(tiny, tmp_path):
+    study = compare(tiny, ["relu2", "selective"], 2, tmp_path)
+    assert all(list(run.checkpoints) == [0, 12] for run in study.runs.values())
+    for folder in tmp_path.glob("*/checkpoints"):
+        shutil.rmtree(folder)
+    again = compare(tiny, ["relu2", "selective"], 2, tmp_path)
+    assert again.results.equals(study.results) and not list(tmp_path.glob("*/checkpoints"))
+    assert study.verdicts()[0] in outcome.summary(again) and neurons.half_lives(again) is None
+    kept = compare(tiny.override({"train.keep_checkpoints": "all"}), ["gated"], 1, tmp_path)
+    assert list(kept.runs["gated", 42].checkpoints) == [0, 4, 8, 10, 12]
+
+
+def test_a_study_is_of_its_own_steps_when_its_runs_are_trained_further(tiny, tmp_path):
+    before = compare(tiny, ["relu2", "selective"], 2, tmp_path).results.drop(columns="run")
+    unread = nb.Study.open(tmp_path)
+    for seed in (42, 43):
+        run = unread.runs["selective", seed]
+        nb.train(run.config.override({"train.steps": 30}), run.path, progress=False)
+    for study in (unread, nb.Study.open(tmp_path), compare(tiny, ["relu2", "selective"], 2, tmp_path)):
+        assert study.results.drop(columns="run").equals(before) and study.curves.step.max() == 12
+
+
+def test_a_failure_by_chance_gives_no_verdict_and_is_tried_again(tiny, tmp_path, monkeypatch):
+    def once(function, when):
+        def failing(*given, **options):
+            if when(*given) and function not in failed:
+                failed.append(function)
+                raise RuntimeError("by chance")
+            return function(*given, **options)
+
+        return failing
+
+    failed, options = [], {"lrs": [1e-6, 1e-2], "evaluate": {"include": "positions", "tokens": 256}}
+    monkeypatch.setattr(trials, "fit", once(trials.fit, lambda cfg, *_: cfg.train.lr == 1e-2))
+    monkeypatch.setattr(scores, "evaluate", once(scores.evaluate, lambda path: "gated" in path))
+    first = compare(tiny, ["relu2", "gated"], 1, tmp_path, **options)
+    assert "relu2's sweep of rates failed" in repr(first) and first.results.loss_within_context.isna().any()
+    second = compare(tiny, ["relu2", "gated"], 1, tmp_path, **options)
+    assert second.results.lr.tolist() == [1e-2] * 2 and second.results.loss_within_context.notna().all()
+    assert "withheld" not in second.results
+
+
 def test_an_arm_of_nearly_its_controls_size_keeps_that_width(tiny):
     arms = design(tiny.override({"model.d_model": 64}), "ablation,learnable_kinetics,reversible")
     widths = {name: arm.config.model.d_hidden for name, arm in match_parameters(arms, nb.prepare(tiny)).items()}
@@ -198,6 +259,9 @@ def test_a_size_sweep_matches_and_tests_at_each_size(tiny, tmp_path):
         (["gated"], {"lrs": 0.01}, "lrs must be"),
         (["gated"], {"sizes": [16, 15]}, "size '15'"),
         (["gated"], {"workers": -1}, "workers"),
+        ({"a": {}, "wide": {"model.d_hidden": 512}}, {}, "wide and a are not matched in parameters.*match=false"),
+        ({"a": {}, "wide": {"model.d_model": 64}}, {}, "no model.d_hidden gives arm 'wide'.*match=false"),
+        ({"a": {}, "long": {"train.steps": 24}}, {"match": "flops"}, "not matched in flops"),
     ],
 )
 def test_bad_studies_are_refused_before_training(tiny, tmp_path, arms, options, message):

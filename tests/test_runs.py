@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PLUGIN, ROOT, assert_same_bits, contents
+from helpers import PLUGIN, assert_same_bits, contents
+from typer.testing import CliRunner
 
 import neurobench as nb
+from neurobench.cli.app import app
 from neurobench.registry.names import banks
 from neurobench.runs.writer import locked
-from neurobench.trainer.held_out import held_out_scores
 from neurobench.trainer.loop import create_run, run_folder
 
 
@@ -97,12 +98,56 @@ def test_a_full_disk_during_a_save_loses_nothing(tiny, finished, tmp_path, monke
     assert_same_bits(nb.train(tiny, tmp_path), finished)
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").iterdir()), ids=lambda path: path.name)
-def test_a_run_stored_by_each_format_version_opens_and_resumes(stored, tmp_path):
-    run = nb.Run(shutil.copytree(stored, tmp_path / "run"))
-    assert run.status == "finished" and len(run.metrics) == 1 and run.generate("Ada", 3)
-    assert held_out_scores(run.model(), run.corpus(), run.config) == pytest.approx(run.scores, rel=1e-4)
-    assert nb.train(run.config.override({"train.steps": 5}), run.path).step == 5
+@pytest.mark.parametrize("damage", ["missing", "cut", "zeroed"])
+@pytest.mark.parametrize(
+    "name",
+    ["config.json", "code.json", "provenance.json", "status.json", "scores.json", "metrics.jsonl", "tokenizer.json"],
+)
+def test_a_damaged_file_is_named_or_made_again(tiny, finished, copy, name, damage):
+    data = (copy / name).read_bytes()
+    (copy / name).unlink()
+    if damage != "missing":
+        (copy / name).write_bytes(data[: len(data) // 2] if damage == "cut" else bytes(len(data)))
+    before = contents(copy)
+    if damage == "missing" and name in ("status.json", "scores.json"):
+        assert_same_bits(nb.train(tiny, copy, progress=False), finished)
+        return
+    for cfg in (tiny, tiny.override({"train.lr": 0.5})):
+        with pytest.raises(nb.NeurobenchError, match=f"{name}: is damaged|holds no run"):
+            nb.train(cfg, copy)
+    assert contents(copy) == before
+
+
+def test_older_weights_never_stand_in_for_a_lost_last_checkpoint(finished, copy, tmp_path):
+    shutil.rmtree(copy / "checkpoints/step-0000012")
+    run = nb.Run(copy)
+    for use in (
+        run.model,
+        run.generate,
+        lambda: nb.evaluate(run),
+        lambda: nb.train(child_of(copy), tmp_path / "child"),
+    ):
+        with pytest.raises(nb.NeurobenchError, match="last checkpoint is missing"):
+            use()
+    assert run.scores == finished.scores and run.generate("Ada", 9, step=8, seed=0)
+
+
+def test_any_kept_checkpoint_can_be_sampled_or_started_from(finished, tmp_path):
+    child = create_run(child_of(finished.path, {"train.init_step": 4}), tmp_path)
+    torch.testing.assert_close(child.model().state_dict(), finished.model(4).state_dict(), rtol=0, atol=0)
+    early = child.generate("Ada", 40, seed=0)
+    result = CliRunner().invoke(app, ["generate", str(finished.path), "Ada", "--max-tokens=40", "--seed=0", "--step=4"])
+    assert result.output.strip() == early.strip() != finished.generate("Ada", 40, seed=0).strip()
+    with pytest.raises(nb.NeurobenchError, match="the parent's weights"):
+        nb.train(child_of(finished.path, {"train.init_step": 8}), tmp_path)
+
+
+def test_a_finished_child_is_not_passed_off_as_that_of_a_longer_parent(tiny, copy, tmp_path):
+    child = nb.train(cfg := child_of(copy), tmp_path / "child", progress=False)
+    nb.train(tiny.override({"train.steps": 20}), copy, progress=False)
+    with pytest.raises(nb.NeurobenchError, match="the parent's weights"):
+        nb.train(cfg, child.path)
+    assert nb.train(cfg.override({"train.init_step": 12}), child.path).scores == child.scores
 
 
 def test_a_bank_with_tied_weights_is_saved(tiny, tmp_path):

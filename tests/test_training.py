@@ -1,14 +1,19 @@
+import json
 import math
 import os
+import random
+import shutil
 import signal
 
 import pytest
 import torch
-from helpers import assert_near, assert_same_bits, learned
+from helpers import TINY, assert_near, assert_same_bits
 
 import neurobench as nb
 from neurobench.config.presets import PRESETS
 from neurobench.neurons.stateful import Selective
+from neurobench.trainer import loop
+from neurobench.trainer.held_out import held_out_scores
 from neurobench.trainer.learner import Learner
 
 RESUMED = [
@@ -58,14 +63,70 @@ def test_a_crash_between_checkpoints_repeats_no_row(tiny, finished, tmp_path, mo
     assert_same_bits(train(tiny, tmp_path), finished)
 
 
-def test_more_steps_go_on_under_the_old_schedule(tiny, finished, tmp_path):
-    train(tiny, tmp_path / "a")
-    longer = train(tiny.override({"train.steps": 18}), tmp_path / "a")
-    assert learned(longer)[:4] == learned(finished) and longer.rows()[-1]["lr"] == pytest.approx(tiny.train.lr / 10)
-    assert_same_bits(longer, train(tiny.override({"train.steps": 18, "train.decay_steps": 12}), tmp_path / "b"))
+@pytest.mark.parametrize(
+    ("overrides", "first_redone"),
+    [
+        ({}, 10),
+        ({"train.lr_floor": 0, "train.warmup": 15, "train.carry_state": True, "model.dropout": 0.1}, 10),
+        ({"train.schedule": "cosine"}, 0),
+        ({"train.schedule": "cosine", "train.warmup": 9}, 8),
+        ({"train.keep_checkpoints": "ends"}, 0),
+        ({"train.decay_steps": 12}, 12),
+    ],
+)
+def test_a_run_taken_further_ends_as_a_fresh_long_one_and_keeps_its_short_self(tiny, tmp_path, overrides, first_redone):
+    short = train(tiny.override(overrides), tmp_path / "run")
+    before = nb.Run(shutil.copytree(short.path, tmp_path / "before"))
+    short.shared()
+    longer = train(short.config.override({"train.steps": 21}), short.path)
+    fresh = train(tiny.override(overrides | {"train.steps": 21}), tmp_path / "fresh")
+    assert_same_bits(longer, fresh)
+    assert longer.provenance["starts"][-1]["step"] == first_redone
+    assert_same_bits(nb.Run(longer.path / "earlier/12-steps"), before)
+    assert short.config == fresh.config and short.generate("Ada", 30, seed=0) == fresh.generate("Ada", 30, seed=0)
 
 
-@pytest.mark.parametrize("step", [6, 8, 12])
+def test_the_final_scores_are_on_a_bounded_sample_and_can_be_stopped(tiny, finished, tmp_path, monkeypatch):
+    cfg, scores = tiny.override({"train.score_tokens": 320}), loop.held_out_sums
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(loop, "held_out_sums", lambda *given: (os.kill(os.getpid(), signal.SIGTERM), scores(*given))[1])
+        train(cfg, tmp_path)
+    assert (nb.Run(tmp_path).status, nb.Run(tmp_path).step) == ("interrupted", 12)
+    sampled, whole = train(cfg, tmp_path).scores, finished.scores
+    assert sampled["tokens"] == 320 and sampled["scored_fraction"] == 320 / whole["tokens"]
+    assert sampled["bits_per_byte"] / sampled["loss"] == pytest.approx(whole["bits_per_byte"] / whole["loss"])
+    assert nb.evaluate(tmp_path, score_tokens=10**9) == whole
+
+
+@pytest.mark.parametrize("carry_state", [False, True])
+@pytest.mark.parametrize("tokens", [None, 520])
+def test_the_same_weights_score_the_same_at_any_batch_size(finished, carry_state, tokens):
+    configs = (
+        finished.config.override({"train.batch_size": size, "train.carry_state": carry_state}) for size in (1, 64)
+    )
+    one, many = (held_out_scores(finished.model(), finished.corpus(), cfg, tokens) for cfg in configs)
+    assert one == pytest.approx(many, rel=1e-5)
+
+
+def test_the_accuracy_of_conversations_is_that_of_their_answers(tmp_path):
+    rng = random.Random(0)
+    questions = [{"role": "user", "content": f"{number:09b}"} for number in range(512)]
+    lines = (json.dumps([question, {"role": "assistant", "content": rng.choice("yn")}]) for question in questions)
+    (tmp_path / "coins.jsonl").write_text("\n".join(lines))
+    settings = {"data.source": tmp_path / "coins.jsonl", "data.val_fraction": 0.5, "train.steps": 60, "train.lr": 0.02}
+    run = train(nb.Config.load("quick", TINY | settings), tmp_path / "run")
+    assert run.scores["loss"] < 0.5 and 0.38 < run.scores["accuracy"] < 0.62  # the end token is sure; the answer a coin
+
+
+def test_progress_false_prints_nothing(tiny, tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    train(tiny, tmp_path / "run")
+    nb.train(tiny.override({"data.tokenizer": "byte"}), progress=False)
+    nb.compare(tiny.override({"data.val_fraction": 0.2}), ["relu2"], 1, tmp_path / "study", workers=0, progress=False)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("step", [6, 8, 10])
 def test_divergence_keeps_the_last_good_checkpoint(tiny, tmp_path, monkeypatch, caplog, step):
     after_step(monkeypatch, step, lambda learner: learner.model.final_norm.weight.data.fill_(math.nan))
     run = train(tiny, tmp_path)
@@ -87,6 +148,8 @@ KNOBS = {
     "warmup": 8,
     "decay_steps": 5,
     "lr_floor": 1,
+    "schedule": "cosine",
+    "cooldown": 0.5,
     "weight_decay": 2,
     "beta1": 0.5,
     "beta2": 0.5,

@@ -33,6 +33,7 @@ def generate(
     top_k: Annotated[int, typer.Option(help="0 for all tokens.")] = 50,
     top_p: float = 0.9,
     seed: int | None = None,
+    step: Annotated[int | None, typer.Option(help="The checkpoint; default: the latest.")] = None,
     plugin: Plugin = None,
 ) -> None:
     """Continue a prompt."""
@@ -40,7 +41,13 @@ def generate(
 
     load(plugin)
     stream = partial(
-        Run(folder).stream, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        Run(folder).stream,
+        max_tokens=max_tokens,
+        step=step,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
     )
     stream("")  # a damaged run or a bad option fails now, not at the first prompt
     prompt = text if prompt is None else prompt

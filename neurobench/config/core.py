@@ -10,6 +10,7 @@ import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from .data import DataConfig
 from .presets import PRESETS
 from .sections import ModelConfig, MoeConfig, SynapseConfig
 from .training import TrainConfig
+from .upgrades import FORMAT_1_SETTINGS, FORMAT_VERSION, upgraded
 from ..errors import NeurobenchError, reading, suggest
 from ..registry.names import Entry, attentions, banks
 from ..registry.settings import Role, Settings
@@ -35,6 +37,14 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
         nested = isinstance(value, Mapping) and "." not in str(key)
         flat |= {f"{key}.{name}": inner for name, inner in value.items()} if nested else {str(key): value}
     return flat
+
+# %% ../../nbs/01_config/04_config.ipynb #1df67fe8
+def _by_section(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
 
 # %% ../../nbs/01_config/04_config.ipynb #36fbe7c7
 def parse_assignments(words: Iterable[str]) -> dict[str, str]:
@@ -89,7 +99,12 @@ def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
         values = flatten(parse(path.read_text(encoding="utf-8-sig")))
     if not values:
         raise NeurobenchError(f"{path} sets nothing; give it settings, or name a preset")
-    values.pop("format_version", None)
+    if path.name == "best_config.json":
+        values.setdefault("format_version", 1)  # a search of that format did not state it here
+    if "format_version" in values:
+        version = values.pop("format_version")
+        values, derived = upgraded(values, version)
+        values = {key: value for key, value in values.items() if key not in derived}
     preset = values.pop("preset", None)
     if preset is not None and str(preset) not in PRESETS:
         raise NeurobenchError(f"{path}: no preset named {preset!r}; {suggest(str(preset), PRESETS)}")
@@ -114,6 +129,7 @@ class Config:
     data: DataConfig
     train: TrainConfig
     given: Mapping[str, Any] = field(repr=False, compare=False)
+    derived: frozenset[str] = field(repr=False, compare=False)  # the keys whose values follow from others
 
     @classmethod
     def load(cls, source: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> "Config":
@@ -121,18 +137,28 @@ class Config:
         (preset, written), overrides = _read(source), flatten(overrides or {})
         inherited = _with_parents_model(preset, (written | overrides).get("train.init_from")) | written
         _refuse_unknown(inherited)
-        return _resolve(inherited, overrides)
+        config = _resolve(inherited, overrides)
+        if idle := {key: value for key, value in written.items() if key not in config.flat()}:
+            with suppress(NeurobenchError):  # the file may be incomplete without the overrides
+                acting = _resolve(inherited, {}).flat()
+                idle = {key: value for key, value in idle.items() if key not in acting}
+            config.override(idle)  # refuses those that act neither with the overrides nor without
+        return config
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> "Config":
-        """The config of a saved run. Its bank need not be registered."""
-        flat, sections = flatten(values), {}
+        """The config that `record` gave. Its bank need not be registered."""
+        flat = flatten(values)
+        version = flat.pop("format_version", FORMAT_VERSION)
+        flat, derived = upgraded(flat, version)
+        sections = {}
         for section in _SECTIONS:
             own = {key.partition(".")[2]: value for key, value in flat.items() if key.startswith(f"{section.section}.")}
             sections[section.section] = section.pick(flat).model_copy(
                 update={name: value for name, value in own.items() if name not in section.model_fields}
             )
-        return cls(**sections, given=flat)  # type: ignore[arg-type]
+        given = {key: value for key, value in flat.items() if key not in derived}
+        return cls(**sections, given=given, derived=frozenset(derived))  # type: ignore[arg-type]
 
     def override(self, overrides: Mapping[str, Any]) -> "Config":
         """This config with some values changed."""
@@ -145,12 +171,19 @@ class Config:
         return {key: value for key, value in values.items() if not _why_idle(key, roles, values)}
 
     def nested(self) -> dict[str, dict[str, Any]]:
-        """The same by section, as in a file."""
-        sections: dict[str, dict[str, Any]] = {}
-        for key, value in self.flat().items():
-            section, _, name = key.partition(".")
-            sections.setdefault(section, {})[name] = value
-        return sections
+        """The same by section, as in a file, and without the derived ones, which a file would fix."""
+        return _by_section({key: value for key, value in self.flat().items() if key not in self.derived})
+
+    def record(self) -> dict[str, Any]:
+        """What is stored: every value, and under `derived` those again that follow from others."""
+        flat = self.flat()
+        derived = {key: value for key, value in flat.items() if key in self.derived}
+        return {"format_version": FORMAT_VERSION, **_by_section(flat), "derived": derived}
+
+    def as_in_format(self, version: int) -> "Config":
+        """This config with the defaults of the release that wrote a folder of that format."""
+        former = FORMAT_1_SETTINGS if version == 1 else {}
+        return _resolve({**former, **self.given}, {})
 
     def roles(self) -> dict[str, Role]:
         """The role of each setting of this config's sections and registered members."""
@@ -161,7 +194,11 @@ def _resolve(inherited: Mapping[str, Any], overrides: Mapping[str, Any]) -> Conf
     _refuse_unknown(overrides)
     if overrides.get("data.source", inherited.get("data.source")) != inherited.get("data.source"):
         inherited = {key: value for key, value in inherited.items() if key not in ("data.subset", "data.revision")}
+    if "train.init_from" in overrides:
+        inherited = {key: value for key, value in inherited.items() if key != "train.init_step"}
+    optional = {key for key, role in _roles([*banks.values(), *attentions.values()]).items() if role.optional}
     given = {**inherited, **overrides}
+    given = {key: value for key, value in given.items() if key not in optional or value not in (None, "none")}
     model = ModelConfig.pick(given)
     members = [banks[model.bank], attentions[model.attention]]
     values: dict[str, Any] = {}
@@ -176,4 +213,5 @@ def _resolve(inherited: Mapping[str, Any], overrides: Mapping[str, Any]) -> Conf
     if values["train.carry_state"] and model.positions == "learned":
         raise NeurobenchError("train.carry_state: streams outgrow learned positions; use model.positions=rope")
     config = Config.stored({key: value for key, value in values.items() if not _why_idle(key, roles, values)})
-    return replace(config, given=given)
+    derived = frozenset(key for key in optional - given.keys() if values.get(key) is not None)
+    return replace(config, given=given, derived=derived)

@@ -38,6 +38,9 @@ class EvaluationSettings(Settings):
     revision: str | None = setting(None, "Commit or tag, if `source` is a Hugging Face dataset")
     max_tokens: int | None = setting(None, "Read only this many tokens of `source`", ge=2)
     include: list[str] = setting([*PARTS], f"`all`, `none`, or any of {', '.join(PARTS)}")
+    score_tokens: int | None = setting(
+        None, "Most tokens behind the loss; default: `train.score_tokens`, or all of another `source`", ge=1
+    )
     window: int | None = setting(None, "Tokens that attention sees; default: as in training", ge=1, le=2**20)
     max_length: int = setting(8192, "Tokens in the longest sequence", ge=8, le=2**20)
     tokens: int = setting(131_072, "Tokens behind the loss by position and the experts' shares", ge=1)

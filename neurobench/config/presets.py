@@ -26,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.eval_tokens": 8192,
         "train.save_every": 200,
     },
-    "squishy": {"data.source": "roneneldan/TinyStories", "data.val_fraction": 0.01},
+    "squishy": {"data.source": "roneneldan/TinyStories", "data.val_fraction": 0.01, "train.schedule": "cosine"},
     "large": {
         "model.d_model": 768,
         "model.n_layers": 12,
@@ -42,6 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.grad_accum": 16,
         "train.lr": 6e-4,
         "train.warmup": 500,
+        "train.schedule": "cosine",
     },
 }
 
@@ -63,6 +64,7 @@ PRESETS["shakespeare"] = PRESETS["quick"] | {
     "train.steps": 520,
     "train.lr": 8e-3,
     "train.warmup": 10,
+    "train.schedule": "cosine",
     "train.lr_floor": 0.02,
     "train.eval_every": 200,
     "train.save_every": 1000,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from ..registry.settings import Settings, setting
+from ..registry.settings import Except, Settings, setting
 
 # %% ../../nbs/01_config/02_training.ipynb #19084e5d
 class TrainConfig(Settings):
@@ -19,7 +19,14 @@ class TrainConfig(Settings):
 
     section: ClassVar[str] = "train"
     init_from: str | None = setting(  # its path does not affect the result; its weights are part of the identity
-        None, "Start from this run's latest weights and its tokenizer", min_length=1, affects_result=False
+        None, "Start from this run's weights and its tokenizer", min_length=1, affects_result=False
+    )
+    init_step: int | None = setting(
+        None,
+        "The checkpoint of that run; default: its latest",
+        ge=0,
+        requires={"train.init_from": Except([None])},
+        affects_result=False,
     )
     steps: int = setting(10_000, "Optimizer steps; raise it to take a finished run further", ge=1, le=10**9)
     batch_size: int = setting(32, "Sequences in a micro-batch, over all processes", ge=1, le=2**20)
@@ -29,7 +36,13 @@ class TrainConfig(Settings):
     )
     lr: float = setting(3e-4, "Peak learning rate", gt=0, le=1e30)
     warmup: int = setting(200, "Steps of linear warm-up", ge=0, off=0)
-    decay_steps: int = setting(None, "Step at which the cosine reaches its floor; default: `steps`", ge=1)
+    schedule: Literal["wsd", "cosine"] = setting(
+        None, "After warm-up, a constant rate and a cool-down, or a cosine; default: `wsd`, unless `decay_steps` is set"
+    )
+    cooldown: float = setting(
+        0.2, "Share of the schedule that the cool-down takes", gt=0, le=1, requires={"train.schedule": ["wsd"]}
+    )
+    decay_steps: int = setting(None, "Step at which the rate reaches its floor; default: `steps`", ge=1)
     lr_floor: float = setting(0.1, "Final learning rate, as a share of the peak", ge=0, le=1, off=1)
     weight_decay: float = setting(0.1, "On matrices only", ge=0, off=0)
     beta1: float = setting(0.9, "AdamW's first moment", ge=0, lt=1)
@@ -52,7 +65,11 @@ class TrainConfig(Settings):
     log_every: int = setting(10, "Steps between rows of metrics", ge=1, affects_result=False)
     eval_every: int = setting(200, "Steps between points of the held-out curve", ge=1, affects_result=False)
     eval_tokens: int = setting(65_536, "Tokens behind each point of that curve", ge=1, affects_result=False)
+    score_tokens: int | None = setting(262_144, "Most held-out tokens behind the final scores; `none` for all", ge=1)
     save_every: int = setting(1000, "Steps between checkpoints", ge=1, affects_result=False)
+    keep_checkpoints: Literal["all", "ends"] | None = setting(
+        None, "`ends` keeps the first and the latest; default: `ends` in a study, else `all`", affects_result=False
+    )
     tensorboard: bool = setting(False, "Also log to the run's `tensorboard` folder", affects_result=False)
     wandb_project: str | None = setting(None, "Also log to this wandb project", affects_result=False)
 
@@ -63,5 +80,13 @@ class TrainConfig(Settings):
 
     @model_validator(mode="after")
     def _derive(self) -> Self:
+        vars(self)["schedule"] = self.schedule or ("cosine" if self.decay_steps else "wsd")
         vars(self)["decay_steps"] = self.decay_steps or self.steps
         return self
+
+    @property
+    def decay_start(self) -> int:
+        """The last step before the rate begins to fall. Up to here, it does not depend on the length of the run."""
+        if self.schedule == "cosine":
+            return self.warmup
+        return self.decay_steps - max(1, round(self.cooldown * self.decay_steps))

@@ -6,23 +6,27 @@
 __all__ = ['Evaluation', 'evaluate']
 
 # %% ../../nbs/09_evaluation/04_evaluate.ipynb #164d210f
+import logging
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from ..config.core import Config
 from ..config.evaluation import EvaluationSettings
-from ..data.batches import held_out_batches
+from ..data.batches import Batch, held_out_batches
 from ..data.cache import TASKS
 from ..data.corpus import Corpus
+from ..errors import NeurobenchError
 from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
 from .routing import expert_use
 from .text import loss_by_position, reliability
+from ..runs.code import release
 from ..trainer.held_out import held_out_sums, scores_from
 from ..trainer.run import Run
 
@@ -47,10 +51,10 @@ def _summary(part: str, table: pd.DataFrame, context: int) -> dict[str, float]:
 class Evaluation:
     """The tables and scores of one checkpoint on one corpus; `options` are `EvaluationSettings`."""
 
-    def __init__(self, run: Run | str | Path, **options: Any) -> None:
-        self.settings = EvaluationSettings.of(options)
+    def __init__(self, run: Run | str | Path, *, progress: bool = True, **options: Any) -> None:
+        self.settings, self.progress = EvaluationSettings.of(options), progress
         self.run = run if isinstance(run, Run) else Run(run)
-        self.step = self.run.step if self.settings.step is None else self.settings.step
+        self.step = self.run.chosen_step(self.settings.step)
         self.cfg, self.model = self.run.config, self.run.model(self.step, "auto")
         self.model.window = self.settings.window or self.model.window
 
@@ -58,18 +62,36 @@ class Evaluation:
     def corpus(self) -> Corpus:
         source = self.settings.source
         uncapped = {"max_tokens": None} if source not in TASKS else {}  # the run's cap was for its own corpus
-        return self.run.corpus(source, **uncapped | self.settings.reading)
+        return self.run.corpus(source, progress=self.progress, **uncapped | self.settings.reading)
 
     @cached_property
     def _sums(self) -> Tensor:
-        return held_out_sums(self.model, self.corpus, self.cfg)
+        most = self.settings.score_tokens or (None if self.settings.source else self.cfg.train.score_tokens)
+        return held_out_sums(self.model, self.corpus, self.cfg, most, progress=self.progress)
+
+    def _on_file(self) -> dict[str, float]:
+        """The run's stored scores, if they are the ones asked for."""
+        as_trained = not (self.settings.source or self.settings.window or self.settings.score_tokens)
+        return self.run.scores if as_trained and self.step == self.cfg.train.steps else {}
 
     @cached_property
     def held_out(self) -> dict[str, float]:
-        """Loss, perplexity, bits per byte, accuracy and calibration. A finished run has them on file."""
-        if self.run.scores and self.step == self.run.step and not (self.settings.source or self.settings.window):
-            return self.run.scores
-        scores, corpus = scores_from(self._sums, self.corpus, whole=True), self.corpus
+        """Loss, perplexity, bits per byte, accuracy and calibration; from the file, if this release wrote it."""
+        stored, scorer = self._on_file(), self.run.provenance["starts"][-1]["versions"]["neurobench"]
+        if stored and scorer == release():
+            return stored
+        try:
+            corpus = self.corpus
+        except NeurobenchError as error:
+            if not stored:
+                raise
+            logging.getLogger("neurobench").warning(
+                "these are the scores that neurobench %s stored (%s)", scorer, error
+            )
+            return stored
+        scores = scores_from(self._sums, corpus)
+        if stored and not self.run.code.behaviour:
+            self.run.require_same_loss(scores)
         unknown = float((corpus.tokens[corpus.layout.split :] == corpus.tokenizer.unknown).mean())
         return scores | ({"unknown_fraction": unknown} if unknown else {})
 
@@ -98,7 +120,9 @@ class Evaluation:
     def speed(self) -> pd.DataFrame:
         rows = self.cfg.train.batch_size // self.run.provenance["starts"][-1]["processes"]
         cfg = Config.stored(self.cfg.flat() | {"train.batch_size": rows})
-        batch = next(held_out_batches(self.corpus, cfg))
+        first = next(held_out_batches(self.corpus, cfg))
+        filled = torch.arange(rows) % len(first.ids)
+        batch = Batch._make(None if part is None else part[filled] for part in first)
         costs = training_cost(self.model, cfg, batch) | decoding_cost(self.model, batch.ids[0].tolist())
         return pd.DataFrame((costs | state_size(self.model)).items(), columns=["measure", "value"])
 

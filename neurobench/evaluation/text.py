@@ -15,12 +15,12 @@ from ..config.core import Config
 from ..data.corpus import Corpus
 from ..kernels.loss import IGNORE
 from ..model.language_model import LanguageModel, positions
-from ..trainer.held_out import held_out_passes, token_scores
+from ..trainer.held_out import BINS, held_out_passes, token_scores
 
 # %% ../../nbs/09_evaluation/00_text.ipynb #99f311d8
 def reliability(sums: Tensor) -> pd.DataFrame:
     """For each bin of `held_out_sums`: its edges, tokens, mean confidence and accuracy."""
-    tokens, _, confidence, correct = sums[:-1].T
+    tokens, _, confidence, correct = sums[:BINS].T
     edges = np.linspace(0, 1, len(tokens) + 1)
     columns = {"tokens": tokens.long(), "confidence": confidence / tokens, "accuracy": correct / tokens}
     return pd.DataFrame({"low": edges[:-1], "high": edges[1:]} | {name: part.numpy() for name, part in columns.items()})
@@ -41,7 +41,7 @@ def loss_by_position(model: LanguageModel, corpus: Corpus, cfg: Config, length: 
         counted = batch.targets != IGNORE
         bins = torch.bucketize(positions(batch.ids, None, batch.reset), edges[1:], right=True).expand_as(counted)
         scores = token_scores(hidden[counted], model.head_weight, batch.targets[counted].to(model.device))
-        sums = scores.new_zeros(rows, len(edges) - 1, 2)
+        sums = scores.new_zeros(len(counted), len(edges) - 1, 2)
         totals.append(sums.index_put_((counted.nonzero()[:, 0], bins[counted]), scores[:, :2], accumulate=True))
     counts, nats = torch.cat(totals).unbind(2)
     loss, sequences = nats.sum(0) / counts.sum(0), (counts > 0).sum(0)

@@ -6,7 +6,9 @@
 __all__ = ['compare']
 
 # %% ../../nbs/10_experiments/11_compare.ipynb #04e652a6
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,45 +18,53 @@ from ..config.arms import Arm, Arms, design, evaluation_settings, match_list, ra
 from ..config.core import Config
 from ..config.machine import machine
 from ..config.spreading import Spreading
+from ..config.upgrades import FORMAT_VERSION
 from ..data.cache import prepare
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError
 from ..evaluation import scores
-from .fairness import match_flops, match_parameters, match_time, sweep_rates, with_real_vocabulary
+from neurobench.experiments.fairness import (
+    described,
+    match_flops,
+    match_parameters,
+    match_time,
+    require_matched,
+    sweep_rates,
+)
 from .ranks import rank, serve
-from .records import read_versioned
-from .study import FORMAT_VERSION, Study, measures
-from .trials import Trials, trials_in
+from .study import Study
+from .trials import SETTLED, Trials, trials_in
 from .worker import Outcome, Task
-from ..runs.files import digest, safe_name, write_json
+from ..runs.files import digest, read_versioned, write_json
 from ..runs.folder import RunFolder
 from ..runs.writer import locked
-from ..trainer.loop import run_name
 
 # %% ../../nbs/10_experiments/11_compare.ipynb #ada9f1c3
 def _is_done(path: Path) -> bool:
-    return (path / "status.json").exists() and RunFolder(path).status in ("finished", "diverged")
+    return (path / "status.json").exists() and RunFolder(path).ending in SETTLED
 
 
-def _train_all(
+def _tasks(
     arms: Mapping[str, Arm], seeds: Sequence[int], corpus: Corpus, trials: Trials, processes: int
-) -> dict[str, list[dict[str, Any]]]:
-    """Train what is not done, and say where the runs are and what gave none."""
-    tasks, keys = {}, dict[str, str]()
+) -> dict[tuple[str, int], Task]:
+    tasks: dict[tuple[str, int], Task] = {}
     for seed in seeds:
         for name, arm in arms.items():
+            label = next(other for other in arms if arms[other].config == arm.config)
             cfg = arm.config.override({"train.seed": seed})
-            identity = run_name(cfg, corpus)
-            earlier = (path.name for path in trials.folder.glob(f"*-{identity}"))
-            key = keys.setdefault(identity, min(earlier, default=f"{safe_name(name)}-{identity}"))
-            tasks[name, seed] = trials.task(key, cfg, corpus, tuning=False, processes=processes)
+            tasks[name, seed] = trials.task(label, cfg, corpus, tuning=False, processes=processes)
+    return tasks
+
+
+def _train_all(tasks: Mapping[tuple[str, int], Task], trials: Trials) -> dict[str, list[dict[str, Any]]]:
+    """Train what is not done, and say where the runs are and what gave none."""
     trials.run([task for task in tasks.values() if not _is_done(trials.folder / task.key)], "training", again=True)
     runs, failures = [], []
     for (name, seed), task in tasks.items():
         if _is_done(trials.folder / task.key):
             runs.append({"arm": name, "seed": seed, "folder": task.key})
         else:
-            outcome = trials.outcomes[task.key]
+            outcome = trials.outcome(task) or {}
             failures.append({"arm": name, "seed": seed, "status": outcome["status"], "error": outcome.get("error")})
     if not runs:
         raise NeurobenchError(f"every run failed; the first with {failures[0]['error']}")
@@ -62,28 +72,25 @@ def _train_all(
 
 # %% ../../nbs/10_experiments/11_compare.ipynb #38030d42
 def _evaluated(cfg: Config, path: str, settings: Mapping[str, Any]) -> Outcome:
-    return {"status": "finished", "scores": scores.evaluate(path, **settings)}
+    return {"status": "finished", "scores": scores.evaluate(path, progress=False, **settings)}
 
 
-def _evaluate_all(runs: Sequence[dict[str, Any]], settings: Mapping[str, Any], trials: Trials) -> None:
+def _evaluate_all(
+    runs: Sequence[dict[str, Any]], trained: Mapping[tuple[str, int], Task], settings: Mapping[str, Any], trials: Trials
+) -> None:
     """Add `scores` to each of `runs` that finished."""
-    finished = [(row, run) for row in runs if (run := RunFolder(trials.folder / row["folder"])).status == "finished"]
+    finished = [row for row in runs if RunFolder(trials.folder / row["folder"]).ending == "finished"]
     tasks = [
-        Task(
-            f"{run.path.name}-{digest(settings)[:8]}",
-            _evaluated,
-            run.config,
-            {"path": str(run.path), "settings": settings},
+        replace(
+            trained[row["arm"], row["seed"]],
+            key=f"{row['folder']}-{digest(settings)[:8]}",
+            function=_evaluated,
+            arguments={"path": str(trials.folder / row["folder"]), "settings": settings},
         )
-        for _, run in finished
+        for row in finished
     ]
-    for (row, _), outcome in zip(finished, trials.run(tasks, "evaluating"), strict=True):
+    for row, outcome in zip(finished, trials.run(tasks, "evaluating"), strict=True):
         row["scores"] = outcome.get("scores", {})
-
-
-def _described(arm: Arm, corpus: Corpus) -> dict[str, Any]:
-    sized = {"model": arm.model, "size": arm.size} if arm.size else {}
-    return {"control": arm.control, **sized, **measures(with_real_vocabulary(arm.config, corpus))}
 
 # %% ../../nbs/10_experiments/11_compare.ipynb #b65a6c84
 def compare(
@@ -105,21 +112,25 @@ def compare(
     progress: bool = True,
 ) -> Study:
     """Train every arm with every seed."""
-    planned, seeds, match = design(cfg, arms, baseline, sizes), seed_list(cfg, seeds), match_list(match)
-    _, settings = rate_list(cfg, lrs), evaluation_settings(evaluate)
+    planned = design(cfg, arms, baseline, sizes)
+    seeds = seed_list(cfg, seeds)
+    match = match_list(match)
+    settings = evaluation_settings(evaluate)
+    rate_list(cfg, lrs)  # refuses what is no sweep
     shared = {"workers": 0, "threads": torch.get_num_threads()} if processes != 1 else {}
     spreading = Spreading.checked(**{"workers": workers, "threads": threads} | shared)
     folder = machine().runs / "compare" if out is None else Path(out).expanduser()
-    if (path := folder / "study.json").exists():
-        read_versioned(path, FORMAT_VERSION)
+    if (path := folder / "study.json").exists() and read_versioned(path, "study")["format_version"] == 1:
+        logging.getLogger("neurobench").warning("training again, because neurobench 0.1.0 made the runs in %s", folder)
     if rank():
         serve()
         return Study.open(folder)
-    corpus = prepare(cfg)
+    corpus = prepare(cfg, progress=progress)
     with trials_in(folder, [arm.config for arm in planned.values()], spreading, progress) as trials:
         planned = match_parameters(planned, corpus) if "parameters" in match else planned
         planned = match_flops(planned, corpus) if "flops" in match else planned
         planned = match_time(planned, corpus, trials) if "time" in match else planned
+        require_matched(planned, corpus, match)
         planned, sweep = sweep_rates(planned, lrs, corpus, trials)
         record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
@@ -127,10 +138,10 @@ def compare(
             "match": match,
             "sweep": sweep,
         }
-        record["design"] = {name: _described(arm, corpus) for name, arm in planned.items()}
-        record |= _train_all(planned, seeds, corpus, trials, processes)
+        tasks = _tasks(planned, seeds, corpus, trials, processes)
+        record |= {"design": described(planned, corpus), **_train_all(tasks, trials)}
         if settings:
-            _evaluate_all(record["runs"], settings, trials)
+            _evaluate_all(record["runs"], tasks, settings, trials)
         with locked(folder):
             write_json(path, record)
             trials.write_timing()

@@ -32,7 +32,8 @@ def shortened(cfg: Config, share: float) -> Config:
     steps, train = round(cfg.train.steps * share), cfg.train
     if steps < 8:
         raise NeurobenchError(f"extrapolate: {share:g} of {train.steps} steps is under the 8 that a curve needs")
-    return cfg.override({"train": {"steps": steps, "decay_steps": train.decay_steps, "eval_every": steps // 8}})
+    whole = {"schedule": train.schedule, "decay_steps": train.decay_steps}
+    return cfg.override({"train": whole | {"steps": steps, "eval_every": steps // 8}})
 
 
 def extrapolated(curve: Sequence[Sequence[float]], steps: int) -> float:
@@ -47,7 +48,7 @@ class Objective:
     cfg: Config
     options: Searching
     trials: Trials
-    search: str  # a digest of the search, which is part of each trial's key
+    search: str  # a digest of the search, by which the calls of a user's own fitness are known
     scorer: Corpus | Callable[[Config], float]  # the corpus to train on, or the user's own fitness
 
     def _task(self, values: Values, seed: int, final: bool) -> Task | Outcome:
@@ -59,8 +60,8 @@ class Objective:
         if not isinstance(self.scorer, Corpus):
             return Task(key, self.scorer, cfg)
         cfg = shortened(cfg, options.extrapolate) if options.extrapolate and not final else cfg
-        key = f"{'winner' if values else 'defaults'}-{key}" if final else key
-        return self.trials.task(key, cfg, self.scorer, tuning=not final, costs=options.fitness == "composite")
+        label = ("winner" if values else "defaults") if final else options.fitness
+        return self.trials.task(label, cfg, self.scorer, tuning=not final, costs=options.fitness == "composite")
 
     def _scored(self, values: Values, outcome: Outcome, final: bool) -> dict[str, Any]:
         scores = dict(outcome.get("scores", {"fitness": None}))
@@ -68,7 +69,8 @@ class Objective:
             steps, predict = values.get("train.steps", self.cfg.train.steps), self.options.extrapolate and not final
             judged = scores | ({"loss": extrapolated(outcome["curve"], steps)} if predict else {})
             scores["fitness"] = composite(judged) if self.options.fitness == "composite" else judged["loss"]
-        return {"status": outcome["status"], "error": outcome.get("error"), **scores}
+        kept = {"folder": outcome["key"], "overfitting": outcome["overfitting"]} if final and "curve" in outcome else {}
+        return {"status": outcome["status"], "error": outcome.get("error"), **scores, **kept}
 
     def runs(self, asked: Sequence[tuple[Values, int]], what: str, final: bool = False) -> list[dict[str, Any]]:
         """The status, fitness and scores of each candidate and seed. `final` runs are whole, and are kept."""

@@ -42,6 +42,8 @@ def fit_power_law(x: ArrayLike, y: ArrayLike) -> PowerLaw:
 # %% ../../nbs/10_experiments/03_power_laws.ipynb #914fbc80
 def scaling_laws(results: pd.DataFrame, metric: str = "loss") -> dict[str, list[PowerLaw]]:
     """For each `model` in `results`, each seed's law of `metric` against `parameters`."""
+    if "withheld" in results:  # such a run is off the law, as one that diverged is
+        results = results.assign(**{metric: results[metric].where(results.withheld.fillna("") == "")})
     return {
         str(model): [
             fit_power_law(runs.parameters, runs[metric])

@@ -86,9 +86,9 @@ def _judged(table: pd.DataFrame) -> pd.DataFrame:
     """`table` with the verdicts of its rows as one family of tests."""
     table = table.assign(p_holm=multipletests(table.p.fillna(1), method="holm")[1] if len(table) else [])
     moved = np.where(table.difference < 0, "lower", "higher")
-    cases = [
-        (table.diverged > 0, "diverged"),
+    cases: list[tuple[Any, Any]] = [
         (table.withheld != "", "withheld"),
+        (table.diverged > 0, "diverged"),
         (table.p_holm >= ALPHA, "inconclusive"),
         (table.better.isna(), moved),
         (table.better == moved, "better"),

@@ -9,7 +9,9 @@ __all__ = ['Fitness', 'tune']
 import inspect
 import logging
 import math
+import statistics
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -22,61 +24,105 @@ from ..config.core import Config
 from ..config.machine import machine
 from ..config.searching import Searching
 from ..config.spaces import Space, stages
+from ..config.upgrades import FORMAT_VERSION
 from ..data.cache import prepare
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError, suggest
 from .gate import sanity_gate
 from .objective import Objective, Values, shortened
 from .ranks import rank, serve
-from .records import Journal, read_optional
-from .search import FORMAT_VERSION, Row, Search, ranked
+from .records import Journal
+from .search import Row, Search, ranked
 from .search_figures import Log, search_board
 from .stage import Budget, Stage, run_stage, share
 from .trials import trials_in
-from ..runs.files import digest, write_json
+from .validity import why_overfitted
+from .worker import Task, perform
+from ..runs.code import Code, release, source_digests, statements
+from ..runs.files import digest, read_optional, write_json
+from ..runs.identity import Identity, differences
 from ..runs.origin import origin_of
-from ..runs.writer import bank_source, identity, locked
+from ..runs.writer import locked
+from ..trainer.behaviour import code_of
 from ..trainer.loggers import extra_loggers
 
 # %% ../../nbs/10_experiments/19_tune.ipynb #2655ecb7
 Fitness = Callable[[Config], float]
 
 
+def _objective_digest(objective: Fitness, first_format: int) -> str:
+    with suppress(OSError, TypeError):  # typed at a prompt, or not a plain function
+        source = inspect.getsource(objective)
+        with suppress(SyntaxError):  # a lambda in the middle of a statement
+            return digest(source if first_format == 1 else statements(textwrap.dedent(source)))
+        return digest(source)
+    return ""
+
+
 def _described(
-    cfg: Config, spaces: Mapping[str, Space], options: Searching, scorer: Corpus | Fitness
+    cfg: Config, spaces: Mapping[str, Space], options: Searching, scorer: Corpus | Fitness, first_format: int
 ) -> dict[str, Any]:
+    """The content of `search.json`."""
     ranges = {name: {key: asdict(bounds) for key, bounds in space.items()} for name, space in spaces.items()}
-    sources = {"bank": bank_source(cfg), "parent": origin.digest if (origin := origin_of(cfg)) else None}
+    sources = {"parent": origin.digest if (origin := origin_of(cfg)) else None}
     if isinstance(scorer, Corpus):
         sources["data"] = scorer.fingerprint
     else:
-        sources["data"] = digest(cfg.data.flat())
-        with suppress(OSError, TypeError):  # typed at a prompt, or not a plain function
-            sources["objective"] = digest(inspect.getsource(scorer))
-    return {"config": cfg.nested(), "stages": ranges, "options": options.model_dump(), "sources": sources}
+        sources |= {"data": digest(cfg.data.flat()), "objective": _objective_digest(scorer, first_format)}
+    formats = {"format_version": FORMAT_VERSION, "first_format": first_format}
+    search = {"config": cfg.record(), "stages": ranges, "options": options.model_dump()}
+    return formats | search | {"sources": sources, "code": asdict(code_of(cfg))}
 
 
-def _identity(record: Mapping[str, Any]) -> dict[str, Any]:
+def _identity(record: Mapping[str, Any]) -> tuple[Identity, dict[str, Any]]:
+    """The identity of a search's defaults, and what else decides its course."""
     sources, roles = record["sources"], Searching.roles()
-    cfg = Config.stored(record["config"]).override({})
+    cfg = Config.stored({"format_version": record["format_version"]} | record["config"])
+    known = record.get("code")
+    code = Code(**known) if known else Code(release(), source_digests(sources["bank"], imports=False), {})
     options = {key: value for key, value in Searching(**record["options"]).flat().items() if roles[key].affects_result}
     order = [[name, *space.items()] for name, space in record["stages"].items()]
     own = {"the space": digest(order)[:8], "the objective's source": sources.get("objective", "")[:8]}
-    return identity(cfg, sources["data"], sources["bank"], sources["parent"]) | options | own
+    return Identity(cfg, sources["data"], sources["parent"], code), options | own
 
 
-def _claim(folder: Path, record: Mapping[str, Any]) -> str:
-    """Make `folder` this search's, and return the digest by which its trials are known."""
-    ours, stored = _identity(record), Search(folder).record if (folder / "search.json").exists() else None
-    name = digest(ours)[:12]
-    if stored and (folder / "progress.jsonl").exists():
-        theirs, name = _identity(stored), stored["digest"]
-        if keys := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key)):
-            changes = ", ".join(f"{key} ({theirs.get(key)} there, {ours.get(key)} here)" for key in keys)
-            raise NeurobenchError(f"{folder} holds a different search: {changes}; choose another folder")
-    elif stored and stored["digest"] != name:
+def _name(record: Mapping[str, Any]) -> str:
+    identity, course = _identity(record)
+    return digest([identity.facts, identity.code.sources, course])[:12]
+
+# %% ../../nbs/10_experiments/19_tune.ipynb #a23124ab
+def _answers_otherwise(search: Search, objective: Fitness) -> bool:
+    rows = next(iter(search.generations.values()), [])
+    scored = [(one, row["seeds"]) for row in rows for one in row["candidates"] if one["fitness"] is not None]
+    if not scored:
+        return False
+    candidate, seeds = scored[0]
+    configs = [search.defaults.override(candidate["values"] | {"train.seed": seed}) for seed in seeds]
+    answer = _mean_fitness(objective, configs)
+    return not math.isclose(answer, candidate["fitness"], rel_tol=1e-6) and answer == _mean_fitness(objective, configs)
+
+
+def _mean_fitness(objective: Fitness, configs: list[Config]) -> float:
+    outcomes = (perform(Task("", objective, cfg)) for cfg in configs)
+    return statistics.fmean(outcome.get("scores", {}).get("fitness", math.nan) for outcome in outcomes)
+
+
+def _claim(folder: Path, record: Mapping[str, Any], objective: Fitness | None) -> str:
+    """Make `folder` this search's, and return the digest by which it is known."""
+    name, stored = _name(record), Search(folder) if (folder / "search.json").exists() else None
+    if stored and (stored.generations or stored.result):
+        (identity, course), (then, its_course) = _identity(record), _identity(stored.record)
+        changes = identity.changes_since(then, any_release=True) + differences(its_course, course)
+        if not changes and objective and _answers_otherwise(stored, objective):
+            changes = ["the objective now gives other answers"]
+        if changes:
+            raise NeurobenchError(f"{folder} holds a different search: {', '.join(changes)}; choose another folder")
+        name = stored.record["digest"]
+    elif stored:
         (folder / "gate.json").unlink(missing_ok=True)
-    write_json(folder / "search.json", {"format_version": FORMAT_VERSION, "digest": name, **record})
+        if objective:  # nothing says whether it has changed since
+            (folder / "trials.jsonl").unlink(missing_ok=True)
+    write_json(folder / "search.json", {**record, "digest": name})
     return name
 
 # %% ../../nbs/10_experiments/19_tune.ipynb #538ea383
@@ -98,7 +144,17 @@ class _Course:
 
     def _publish(self, best: Values) -> None:
         write_json(self.folder / "best_params.json", best)
-        write_json(self.folder / "best_config.json", self.objective.cfg.override(best).nested())
+        settings = self.objective.cfg.override(best).nested()
+        write_json(self.folder / "best_config.json", {"format_version": FORMAT_VERSION, **settings})
+
+    def _winner(self, stage: Stage, settled: bool) -> dict[str, Any]:
+        """A stage's winner; once it is `settled`, the one on which the next stage was run."""
+        winners = {row["stage"]: row["best"] for row in Search(self.folder).result.get("stages", [])}
+        winners |= read_optional(self.folder / "winners.json")
+        if not (settled and stage.name in winners):
+            winners[stage.name] = stage.winner()
+        write_json(self.folder / "winners.json", winners)
+        return winners[stage.name]
 
     def _record(self, stage: Stage, journal: Journal, clock: dict[str, float], row: Row, spent: float) -> None:
         (self.folder / "result.json").unlink(missing_ok=True)
@@ -123,7 +179,8 @@ class _Course:
             reason = "stagnation" if stage.gave_up else "budget"
             runs = len(stage.generations) * options.generation_runs(space)
             left = Budget(left.runs - runs, left.seconds - clock.get(name, 0))
-            ended.append({"stage": name, "runs": runs, "ended_by": reason, "best": stage.winner()})
+            best = self._winner(stage, settled=number < len(past))
+            ended.append({"stage": name, "runs": runs, "ended_by": reason, "best": best})
             self.log(stage.generations, ["convergence", "parameters"])
         self._publish(ended[-1]["best"])
         return ended
@@ -133,7 +190,13 @@ class _Course:
         arms, seeds = {"defaults": {}, "winner": best}, seed_list(self.objective.cfg, self.objective.options.seeds)
         pairs = [(arm, seed) for seed in seeds for arm in arms]
         runs = self.objective.runs([(arms[arm], seed) for arm, seed in pairs], "final test", final=True)
-        return [{"arm": arm, "seed": seed, **run} for (arm, seed), run in zip(pairs, runs, strict=True)]
+        rows = [{"arm": arm, "seed": seed, **run} for (arm, seed), run in zip(pairs, runs, strict=True)]
+        for arm in arms:
+            own = [row for row in rows if row["arm"] == arm]
+            if reason := why_overfitted(arm, [row.pop("overfitting", None) for row in own]):
+                for row in own:
+                    row["withheld"] = reason
+        return rows
 
 # %% ../../nbs/10_experiments/19_tune.ipynb #09f9f37e
 def _options(given: Mapping[str, Any], objective: Fitness | None) -> Searching:
@@ -164,21 +227,25 @@ def tune(
     extra_loggers(cfg.train)
     if settings.extrapolate:
         shortened(cfg, settings.extrapolate)
-    record = _described(cfg, spaces, settings, scorer := objective or prepare(cfg))
-    folder = machine().runs / f"tune-{digest(_identity(record))[:8]}" if out is None else Path(out).expanduser()
+    begun = out is not None and Path(out, "progress.jsonl").expanduser().exists()
+    first_format = Search(out).first_format if out and begun else FORMAT_VERSION
+    cfg = cfg.as_in_format(first_format)
+    scorer = objective or prepare(cfg, progress=progress)
+    record = _described(cfg, spaces, settings, scorer, first_format)
+    folder = machine().runs / f"tune-{_name(record)[:8]}" if out is None else Path(out).expanduser()
     if rank():
         serve()
         return Search(folder)
     others = folder.is_file() or any(file.suffix != ".ipynb" for file in folder.glob("[!.]*"))
     if others and not (folder / "search.json").exists():
         raise NeurobenchError(f"{folder}: is not empty and holds no search; choose another folder")
-    with locked(folder), trials_in(folder, [cfg], settings, progress) as trials:
-        scoring = Objective(cfg, settings, trials, _claim(folder, record), scorer)
-        with search_board(folder, cfg.train.tensorboard) as log:
-            course = _Course(folder, scoring, spaces, log)
+    with locked(folder):
+        name = _claim(folder, record, objective)
+        with trials_in(folder, [cfg], settings, progress) as trials, search_board(folder, cfg.train.tensorboard) as log:
+            course = _Course(folder, Objective(cfg, settings, trials, name, scorer), spaces, log)
             if settings.gate:
                 course.gate()
             ended = course.evolve()
-        write_json(folder / "result.json", {"stages": ended, "runs": course.test(ended[-1]["best"])})
-        trials.write_timing()
+            write_json(folder / "result.json", {"stages": ended, "runs": course.test(ended[-1]["best"])})
+            trials.write_timing()
     return Search(folder)

@@ -14,20 +14,19 @@ import queue
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..config.core import Config
 from ..errors import NeurobenchError
-from ..registry.plugins import load_plugin
-from ..runs.writer import bank_source
+from ..registry.plugins import run_source
+from ..runs.code import Code, bank_source
+from ..runs.files import digest
 
 # %% ../../nbs/10_experiments/04_worker.ipynb #7d618be9
 Outcome = dict[str, Any]
@@ -35,14 +34,21 @@ Outcome = dict[str, Any]
 
 @dataclass(frozen=True)
 class Task:
-    key: str  # tasks with one key have one outcome
+    key: str  # tasks with one key and the same code have one outcome
     function: Callable[..., Any]  # returns a fitness, or an outcome
     config: Config
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    code: Code | None = None  # of the config's model, if the task uses it
+
     def message(self) -> dict[str, Any]:
-        name, cfg = f"{self.function.__module__}:{self.function.__qualname__}", self.config
-        return {"function": name, "config": cfg.flat(), "plugin": bank_source(cfg), "arguments": self.arguments}
+        return {
+            "function": f"{self.function.__module__}:{self.function.__qualname__}",
+            "config": self.config.record(),
+            "plugin": bank_source(self.config),
+            "arguments": self.arguments,
+            "code": self.code and asdict(self.code),
+        }
 
 # %% ../../nbs/10_experiments/04_worker.ipynb #782548ca
 def _failure(error: Exception) -> Outcome:
@@ -68,14 +74,16 @@ def perform(task: Task) -> Outcome:
 
 # %% ../../nbs/10_experiments/04_worker.ipynb #fe1ffcbd
 def _received(message: Mapping[str, Any], loaded: dict[str, str]) -> Task:
-    bank, source = message["config"]["model.bank"], message["plugin"]
+    bank, source = message["config"]["model"]["bank"], message["plugin"]
     if source and loaded.get(bank) != source:
-        with tempfile.TemporaryDirectory() as scratch:
-            (plugin := Path(scratch, "plugin.py")).write_text(source, encoding="utf-8")
-            load_plugin(plugin)
+        run_source(source, f"<plugin {digest(source)[:8]}>")
         loaded.clear()  # a plugin may register other banks again too
         loaded[bank] = source
     config = Config.stored(message["config"]).override({})
+    if message["code"]:
+        from neurobench.trainer.behaviour import code_of, require_same_code  # other tasks may need no torch
+
+        require_same_code(code_of(config), Code(**message["code"]))
     return Task("", pkgutil.resolve_name(message["function"]), config, message["arguments"])
 
 
@@ -94,6 +102,8 @@ def work() -> None:
     while True:
         try:
             outcome = perform(_received(json.loads(inbox.get()), loaded))
+        except NeurobenchError as error:
+            outcome = _failure(error)
         except Exception as error:
             cause = f"a worker could not load its task ({type(error).__name__}: {error})"
             outcome = {"status": "refused", "error": f"{cause}; workers=0 does the work in this process"}

@@ -24,6 +24,7 @@ class Entry:
     settings: type[Settings]
     load: Callable[[], Any]
     source: Callable[[], str] | None = None
+    assembled: bool = False  # the source is put together from parts, and is not a file that was run as it is
 
 # %% ../../nbs/00_core/06_names.ipynb #a898818f
 class Registry(dict[str, Entry]):

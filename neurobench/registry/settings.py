@@ -34,6 +34,7 @@ class Role:
     description: str = ""
     on: Any = ...
     delayed: bool = False
+    optional: bool = False  # its default is None, so any other value that was not given is derived
 
 
 def setting(
@@ -49,7 +50,7 @@ def setting(
 ) -> Any:
     """A field of a `Settings` class; `bounds` are pydantic's `ge`, `gt`, `le` and `lt`."""
     field = Field(default, description=description, **bounds)
-    field.metadata.append(Role(off, requires, affects_result, description, on, delayed))
+    field.metadata.append(Role(off, requires, affects_result, description, on, delayed, default is None))
     return field
 
 # %% ../../nbs/00_core/01_settings.ipynb #e2c98d78

@@ -22,7 +22,7 @@ from ..trainer.run import Run
 
 # %% ../../nbs/13_reports/02_neurons.ipynb #9be2c5f1
 def _representatives(study: Study) -> dict[str, Run]:
-    finished = [(arm, run) for (arm, _), run in study.runs.items() if run.status == "finished"]
+    finished = [(arm, run) for (arm, _), run in study.runs.items() if run.status == "finished" and 0 in run.checkpoints]
     return {arm: next(run for name, run in finished if name == arm) for arm, _ in finished if arm in study.arms[:6]}
 
 

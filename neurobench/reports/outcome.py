@@ -11,9 +11,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import pandas as pd
+
 from ..experiments.statistics import describe
-from ..experiments.study import Study, step_tokens
+from ..experiments.study import Study
 from ..experiments.study_figures import plot_curves, plot_differences, plot_scaling, plot_sweep
+from ..experiments.validity import step_tokens
 from .page import Section, section
 
 # %% ../../nbs/13_reports/01_outcome.ipynb #3001e6d2
@@ -34,11 +37,16 @@ def summary(study: Study) -> Section:
     table = by_arm[["d_hidden", "parameters", *varying]].first().map(lambda size: f"{size:,.10g}")
     table = table.join(by_arm[scores].mean())
     table["finished"] = by_arm.status.agg(lambda status: f"{(status == 'finished').sum()} of {len(status)}")
+    scored = "all"
+    if "scored_fraction" in results:
+        scored = f"an even sample of {results.tokens.max():,.0f} tokens ({results.scored_fraction.max():.1%}) of"
     text = (
-        f"Means over seeds, in nats on all the held-out part of {cfg.data.source}. {first} has {cfg.model.n_layers} "
-        f"layers of width {cfg.model.d_model} and trains on {cfg.train.steps * step_tokens(cfg):,} tokens."
+        f"Means over seeds, in nats on {scored} the held-out part of {cfg.data.source}. {first} has "
+        f"{cfg.model.n_layers} layers of width {cfg.model.d_model} "
+        f"and trains on {cfg.train.steps * step_tokens(cfg):,} tokens."
     )
-    text += f" Arms are matched in {' and '.join(study.match).replace('flops', 'FLOPs')}." if study.match else ""
+    if study.match and not results.get("withheld", pd.Series(dtype=str)).str.contains("are not matched").any():
+        text += f" Arms are matched in {' and '.join(study.match).replace('flops', 'FLOPs')}."
     text += f" A guess at a recall costs {results.recall_chance.max():.3f}." if "recall_chance" in results else ""
     table = table.reset_index().rename(columns=lambda name: name.replace("_", " "))
     return section("Verdict", text, table=table, findings=findings(study))
@@ -59,13 +67,13 @@ def differences(study: Study) -> Section | None:
 def other_scores(study: Study) -> Section | None:
     if (tests := study.other_differences).empty:
         return None
-    marks = tests.verdict.map({"better": " ▲", "worse": " ▼", "diverged": " ?"}).fillna("")
+    marks = tests.verdict.map({"better": " ▲", "worse": " ▼", "diverged": " ?", "withheld": " ?"}).fillna("")
     cells = tests.assign(
         cell=tests.difference.map("{:+,.4g}".format) + marks, metric=tests.metric.str.replace("_", " ")
     )
     table = cells.pivot_table(index="arm", columns="metric", values="cell", aggfunc="first", sort=False)
     text = (
-        "Each arm less its control: ▲ better, ▼ worse, ? a run has no score. Holm's correction is over the arms of "
+        "Each arm less its control: ▲ better, ▼ worse, ? no verdict. Holm's correction is over the arms of "
         "each score and not over the scores, so among many of them an odd mark is to be expected."
     )
     return section("Other scores", text, table=table.rename_axis(columns=None).reset_index())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..config.core import Config
 from ..errors import NeurobenchError, reading
-from .files import read_json
+from .files import read_record
 from .folder import RunFolder
 
 # %% ../../nbs/01_config/14_origin.ipynb #ab27076e
@@ -25,30 +25,42 @@ class Origin:
     step: int = 0  # of the parent's checkpoint
 
 
-def _digests(run: RunFolder) -> dict[int, str]:
-    """The digest of the weights in each checkpoint, as recorded when it was written."""
-    with reading(run.path, KeyError, TypeError):
-        return {
-            step: read_json(folder / "checkpoint.json")["sha256"]["model.safetensors"]
-            for step, folder in run.checkpoints.items()
-        }
+def _digest(checkpoint: Path) -> str:
+    """The digest of a checkpoint's weights, as recorded when it was written."""
+    with reading(checkpoint, KeyError, TypeError):
+        return read_record(checkpoint / "checkpoint.json")["sha256"]["model.safetensors"]
 
 
 def _is_run(path: Path) -> bool:
     return (path / "provenance.json").exists()
 
 # %% ../../nbs/01_config/14_origin.ipynb #b02961cc
+def _goes_on(own: RunFolder, cfg: Config, parent: Path, recorded: str) -> bool:
+    """Whether `cfg` asks to go on with `own`, which started from the weights `recorded`."""
+    step = "*" if cfg.train.init_step is None else f"{cfg.train.init_step:07d}"
+    had = [
+        _digest(path)
+        for folder in (parent, *parent.glob("earlier/*"))
+        for path in folder.glob(f"checkpoints/step-{step}")
+    ]
+    if not had:
+        return True
+    returned = own.status == "finished" and cfg.train.steps == own.config.train.steps
+    if returned and cfg.train.init_step is None:
+        return recorded == _digest(max(parent.glob("checkpoints/step-*"), default=parent))
+    return recorded in had
+
+
 def origin_of(cfg: Config, out: Path | None = None) -> Origin | None:
     """The origin of the run that `cfg` describes, which may have been started in `out`; None if it has no parent."""
     if cfg.train.init_from is None:
         return None
     path = Path(cfg.train.init_from).expanduser()
-    parent = RunFolder(path) if _is_run(path) else None
-    digests = _digests(parent) if parent else {}
     if out and _is_run(out) and (own := RunFolder(out)).checkpoints:
         recorded = own.provenance.get("parent_weights")
-        if recorded and (not digests or recorded in digests.values()):
+        if recorded and _goes_on(own, cfg, path, recorded):
             return Origin(recorded, own.path / "tokenizer.json")
-    if not digests:
+    if not _is_run(path) or not (parent := RunFolder(path)).checkpoints:
         raise NeurobenchError(f"train.init_from: {path} is not a run folder with a checkpoint")
-    return Origin(digests[max(digests)], path / "tokenizer.json", parent, max(digests))
+    step = parent.chosen_step(cfg.train.init_step)
+    return Origin(_digest(parent.checkpoint_path(step)), path / "tokenizer.json", parent, step)

@@ -48,7 +48,7 @@ def convert(
         raise NeurobenchError(f"ramp must be at least 1 step, not {ramp}")
     parent, overrides = run if isinstance(run, Run) else Run(run), flatten(overrides or {})
     steps = parent.config.override({key: overrides[key] for key in overrides.keys() & {"train.steps"}}).train.steps
-    changes = {"train.init_from": parent, "train.decay_steps": steps}
+    changes = {"train.init_from": parent, "train.schedule": parent.config.train.schedule, "train.decay_steps": None}
     for target in _TARGETS[to]:
         changes |= target(parent, ramp or max(1, steps // 4))
     return create_run(parent.config.override(changes | overrides), out)

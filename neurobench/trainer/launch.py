@@ -14,20 +14,22 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from ..config.core import Config
 from ..errors import NeurobenchError
+from ..runs.code import bank_source
 from ..runs.folder import RunFolder
 from ..runs.stopping import deferred_stop
-from ..runs.writer import bank_source
+from .behaviour import EXPECTED_CODE, portable_code
 from .devices import pick_device
 
 # %% ../../nbs/07_trainer/12_launch.ipynb #98e12224
 def _command(cfg: Config, path: Path, processes: int, scratch: Path) -> list[str]:
-    given = {key: value for key, value in cfg.flat().items() if key in cfg.given}
+    given = {key: value for key, value in cfg.flat().items() if key in cfg.given}  # a folder's own defaults still apply
     (scratch / "config.json").write_text(json.dumps(given), encoding="utf-8")
     arguments = [f"--config={scratch / 'config.json'}", f"--out={path}"]
     if source := bank_source(cfg):
@@ -59,11 +61,12 @@ def launch(cfg: Config, path: Path, processes: int, progress: bool = True) -> No
         pick_device(f"cuda:{processes - 1}")
     loopback = "lo" if sys.platform == "linux" else "lo0"
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // processes)), "GLOO_SOCKET_IFNAME": loopback}
+    ours = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), EXPECTED_CODE: json.dumps(asdict(portable_code(cfg)))}
     with tempfile.TemporaryDirectory() as scratch:
         command = _command(cfg, path, processes, Path(scratch))
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         with (
-            subprocess.Popen(command, env=defaults | os.environ, start_new_session=True, **pipes) as torchrun,  # type: ignore[call-overload]
+            subprocess.Popen(command, env=defaults | os.environ | ours, start_new_session=True, **pipes) as torchrun,  # type: ignore[call-overload]
             deferred_stop(torchrun.terminate) as stop,
         ):
             lines = io.TextIOWrapper(torchrun.stderr, errors="replace", newline="")

@@ -6,7 +6,8 @@
 __all__ = ['Run']
 
 # %% ../../nbs/07_trainer/13_run.ipynb #c3a8cbf6
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -14,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import load_file
 
-from ..config.machine import machine
-from ..data.cache import TASKS, prepare
+from ..data.cache import TASKS, prepare, reopen
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..errors import NeurobenchError
@@ -23,8 +23,10 @@ from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample
 from ..model.sizing import build_model
 from ..registry.names import banks
+from ..runs.code import changed_behaviour
 from ..runs.folder import RunFolder
-from ..runs.writer import bank_source
+from ..runs.writer import same_source
+from .behaviour import behaviour_of
 from .devices import pick_device
 
 if TYPE_CHECKING:
@@ -34,8 +36,8 @@ if TYPE_CHECKING:
 class Run(RunFolder):
     """A trained, or training, model."""
 
-    def __init__(self, path: str | Path) -> None:
-        super().__init__(path)
+    def _load(self) -> None:
+        super()._load()
         self.memo: dict[Any, Any] = {}  # for what analysis has worked out about a checkpoint, which never changes
         self._models: dict[int, LanguageModel] = {}
 
@@ -50,16 +52,33 @@ class Run(RunFolder):
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.path / "tokenizer.json")
 
-    def _require_own_bank(self) -> None:
+    def require_same_model(self) -> None:
+        """Raise unless the code at hand computes the model that was trained."""
         name, plugin = self.config.model.bank, self.path / "plugin.py"
-        if (source := self.plugin_source) and (name not in banks or bank_source(self.config) != source):
-            problem = "was edited since this run" if name in banks else "is not registered"
-            raise NeurobenchError(f"bank {name!r} {problem}; if you trust it, use --plugin {plugin} or nb.load_plugin")
+        way_on = f"if you trust it, use --plugin {plugin} or nb.load_plugin"
+        if name not in banks:
+            raise NeurobenchError(f"bank {name!r} is not registered; {way_on}")
+        logits = {part: sketch for part, sketch in self.code.behaviour.items() if part.startswith("logits")}
+        if changed_behaviour(logits, behaviour_of(self.config, whole=False)) if logits else not same_source(self):
+            if name in banks.built_in:
+                cause = f"the model's code gives other logits than when neurobench {self.code.release} trained it"
+                raise NeurobenchError(f"{self.path}: {cause}; undo the edit, or train again in another folder")
+            raise NeurobenchError(f"bank {name!r}, or something that it uses, was edited since this run; {way_on}")
+
+    def require_same_loss(self, scores: Mapping[str, float]) -> None:
+        """For a run of format 1, which has no other witness: raise unless its last weights still give its loss."""
+        stored, comparable = self.scores["loss"], not self.config.train.carry_state  # whose stretches were others
+        if comparable and not math.isclose(scores["loss"], stored, rel_tol=1e-3, abs_tol=1e-3):
+            found = f"its weights gave a loss of {stored:.4f} and now give {scores['loss']:.4f}"
+            raise NeurobenchError(
+                f"{self.path}: {found}, so the model's code was edited; train again in another folder"
+            )
 
     def model(self, step: int | None = None, device: str | None = None) -> LanguageModel:
         """A new copy of the model, in eval mode; by default the latest, on the CPU."""
-        self._require_own_bank()
-        weights, model = load_file(self.checkpoint_file("model.safetensors", step)), build_model(self.config)
+        self.require_same_model()
+        weights = load_file(self.checkpoint_file("model.safetensors", step))
+        model = build_model(self.config)
         try:
             model.load_state_dict(weights)
         except RuntimeError as error:
@@ -70,23 +89,24 @@ class Run(RunFolder):
 
     def shared(self, step: int | None = None) -> LanguageModel:
         """The model on the best device, for reading only. The two checkpoints used last stay loaded."""
-        self._require_own_bank()
-        step = self.step if step is None else step
+        step = self.chosen_step(step)
+        if self.config.model.bank not in banks.built_in and step in self._models:
+            self.require_same_model()
         model = self._models.pop(step) if step in self._models else self.model(step, "auto")
         self._models = dict(list(self._models.items())[-1:]) | {step: model}
         return model
 
-    def corpus(self, source: str | Path | None = None, **data: Any) -> Corpus:
+    def corpus(self, source: str | Path | None = None, *, progress: bool = True, **data: Any) -> Corpus:
         """The corpus that the run was trained on; or another `source`, all held out, in the run's tokens."""
         if source is not None:
             whole = {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": 1 - 1e-15} | data
-            corpus = prepare(self.config.override({"data": whole, "train.init_from": None}), for_training=False)
+            cfg = self.config.override({"data": whole, "train.init_from": None})
+            corpus = prepare(cfg, for_training=False, progress=progress)
             if not self.tokenizer.extends(corpus.tokenizer):
                 raise NeurobenchError(f"{source} needs tokens that {self.path} lacks (for chat, or a task's symbols)")
             return corpus
         provenance = self.provenance
-        cached = machine().cache / "corpora" / provenance["starts"][-1]["corpus"]
-        corpus = Corpus(cached) if cached.exists() else prepare(self.config, out=self.path)
+        corpus = reopen(provenance["starts"][-1]["corpus"], self.config, self.path, progress)
         if corpus.fingerprint != provenance["data_fingerprint"]:
             raise NeurobenchError(f"{self.config.data.source} has changed since {self.path} was trained on it")
         return corpus
@@ -96,14 +116,16 @@ class Run(RunFolder):
         ids = self.tokenizer.encode(prompt)
         return [self.tokenizer.boundary, *ids] if not ids or self.config.data.source in TASKS else ids
 
-    def stream(self, prompt: str = "", max_tokens: int | None = None, **options: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: str = "", max_tokens: int | None = None, *, step: int | None = None, **options: Any
+    ) -> Iterator[str]:
         """The text that continues `prompt`, as it is drawn, until the document ends; `options` are `Sampling`'s."""
         sampling, tokenizer, ids = (
             Sampling.checked(max_tokens=max_tokens, **options),
             self.tokenizer,
             self.encode(prompt),
         )
-        drawn = sample(self.shared(), ids, sampling, [] if tokenizer.unknown is None else [tokenizer.unknown])
+        drawn = sample(self.shared(step), ids, sampling, [] if tokenizer.unknown is None else [tokenizer.unknown])
         return tokenizer.stream(takewhile(tokenizer.boundary.__ne__, drawn), after=ids[-8:])
 
     def generate(self, prompt: str = "", max_tokens: int | None = None, **options: Any) -> str:
