@@ -8,6 +8,7 @@ from itertools import permutations
 from statistics import fmean
 
 import pytest
+import tokenizers
 import torch
 import yaml
 from helpers import reference_file
@@ -18,7 +19,7 @@ from typer.testing import CliRunner
 import neurobench as nb
 from neurobench.cli.core import app
 from neurobench.data.stories import WORDS
-from neurobench.data.tokenizer import char_tokenizer, train_bpe
+from neurobench.data.tokenizer import Tokenizer, char_tokenizer, train_bpe
 from neurobench.evaluation import bundle as reader
 from neurobench.evaluation.core import Question, _credit, _marks, _questions, core_score, option_scores
 from neurobench.registry.names import attentions, banks
@@ -171,11 +172,14 @@ def test_a_question_earns_its_mean_over_the_orders_of_its_options(losses):
     assert _credit(question, losses) == pytest.approx(first_lowest(losses, 0))
 
 
-def test_neither_tied_logits_nor_the_unknown_token_write_a_continuation():
-    tokenizer = char_tokenizer(["ab"])
+@pytest.mark.parametrize("by_word", [False, True])
+def test_neither_tied_logits_nor_the_unknown_token_write_a_continuation(by_word):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "[UNK]": 2}, "[UNK]"))
+    tokenizer = Tokenizer(words) if by_word else char_tokenizer(["ab"])
+    (unknown,) = tokenizer.backend.encode("z").ids
     model = nb.build_model(nb.Config.load("quick", {"model.vocab_size": 4, "model.tie_head": False}))
     torch.nn.init.zeros_(model.head_weight)
-    questions = [Question([[tokenizer.boundary, 0, last]], [2], 0) for last in (1, tokenizer.unknown)]
+    questions = [Question([[tokenizer.boundary, 0, last]], [2], 0) for last in (1, unknown)]
     assert list(_marks(model, iter(questions), tokenizer)) == [1 / 16, 0]
 
 

@@ -159,7 +159,7 @@ def _marks(model: LanguageModel, questions: Iterator[Question], tokenizer: Token
             if len(losses) > 1:
                 yield _credit(question, losses)
             else:
-                yield 0.0 if tokenizer.unknown in question.ids[0][-question.counted[0] :] else written[0]
+                yield 0.0 if tokenizer.lost in question.ids[0][-question.counted[0] :] else written[0]
 
 # %% ../../nbs/09_evaluation/06_core.ipynb #85167f89
 def core_score(
