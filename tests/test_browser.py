@@ -6,9 +6,10 @@ import re
 import shutil
 import time
 
+import nbformat
 import pytest
 from gestures import choose, compose, enter, press, slide, type_in
-from helpers import TINY, cli, words
+from helpers import ROOT, TINY, cli, words
 from playwright.sync_api import expect
 
 import neurobench as nb
@@ -17,10 +18,12 @@ from neurobench.experiments.study import Study
 from neurobench.reports import neurons
 from neurobench.reports.page import Report
 from neurobench.widgets.explorer import PARTS
+from neurobench.widgets.panel import save_page
 
 PROMPT = "Ada had a ball at the barn. They sang a song."
 HOSTILE = "</script><img src=x onerror=window.ran=1>"
 SHORTCUTS = "a b dd x m 1 ii 00 z"  # each is a command of JupyterLab's
+WITH_SNAPSHOTS = [path for path in sorted(ROOT.glob("nbs/*/*.ipynb")) if "class Explorer {" in path.read_text("utf-8")]
 expect.set_options(timeout=20_000)
 
 
@@ -440,13 +443,23 @@ def test_saved_panels_and_reports_work_with_no_network(page, run, tmp_path):
     assert all(url.startswith("file:") for url in requested)
 
 
-def test_the_synapse_view_follows_the_cursor_and_shows_the_traces_numbers(notebook, page, tiny, folder, tmp_path):
-    bio = nb.train(tiny.override({"model.attention": "synaptic"}), folder / "bio", progress=False)
+@pytest.mark.parametrize("path", WITH_SNAPSHOTS, ids=lambda path: path.stem)
+def test_the_snapshots_that_notebooks_hold_take_keys(page, path, tmp_path):
+    """A snapshot has a copy of the panel's code, which no change to the source reaches."""
+    outputs = [output for cell in nbformat.read(path, 4).cells for output in cell.get("outputs", [])]
+    body = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    page.goto(save_page(tmp_path / "snapshots.html", "snapshots", body).as_uri())
+    enter(page.get_by_label("neurons", exact=True).first, "5")
+    expect(page.locator(".legend").first).to_contain_text("neuron 5:")
+
+
+def test_the_synapse_and_expert_views_follow_the_selection(notebook, page, tiny, folder, tmp_path):
+    bio = nb.train(tiny.override({"model.attention": "synaptic", "model.bank": "moe"}), folder / "bio", progress=False)
     traced = nb.trace(bio, prompt := "Ada had a ball at the barn.")
 
     def check(panel, layer, head, query):
         choose(panel.get_by_label("layer"), layer)
-        expect(panel).to_have_attribute("data-drawn", f"{layer}/state")
+        expect(panel).to_have_attribute("data-drawn", f"{layer}/hidden")
         choose(panel.get_by_label("head"), head)
         slide(panel.get_by_label("cursor"), query)
         lag = int(traced[layer, "attention_rested"][query, head].argmax())
@@ -455,7 +468,22 @@ def test_the_synapse_view_follows_the_cursor_and_shows_the_traces_numbers(notebo
         expect(panel.locator(".strongest")).to_have_text(re.compile(shown))
 
     live = notebook(f"nb.explore('bio', {prompt!r})")
-    check(live, 0, 0, 9), check(live, 1, 1, 22)
+    check(live, 0, 0, 9)
+    check(live, 1, 1, 22)
+    live.get_by_role("img", name="pools over time").click()
+    expect(live).to_have_attribute("data-cursor", "13")
+
+    live.locator(".routed span").nth(4).click()
+    first, second = traced[1, "routing"][4].topk(2).indices.tolist()
+    expect(live.locator(".gates")).to_have_text(re.compile(f"expert {first} .*expert {second} "))
+    choose(live.get_by_label("signal"), "routing")
+    expect(live).to_have_attribute("data-drawn", "1/routing")
+    enter(live.get_by_label("neurons", exact=True), first)
+    press(live, "Apply")
+    expect(live.locator(".gates")).to_have_text(re.compile(rf"^goes to expert {second} \S+$"))
+    live.locator(".experts tbody tr").first.press("Enter")
+    expect(live.locator(".experts .selected")).to_have_count(1)
+
     page.goto(nb.explore(bio, prompt).save(tmp_path / "bio.html").as_uri())
     check(page.locator(".neurobench"), 1, 1, 20)
 

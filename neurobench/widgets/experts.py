@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import traitlets
 from torch import Tensor
 
+from ..analysis.interventions import retrace
 from ..analysis.tracing import trace
 from .explorer import Explorer, Scene
 
@@ -48,8 +49,11 @@ class ExpertExplorer(Explorer):
 
     def _show(self, last: Scene | None) -> None:
         super()._show(last)
-        if not last or any(last.selection[name] != getattr(self, name) for name in ("prompt", "checkpoint")):
+        inputs = ("prompt", "checkpoint", "intervention")
+        if not last or any(last.selection[name] != getattr(self, name) for name in inputs):
             traced = trace(self.run, self.trace.ids, ["routing"], step=self.checkpoint)
+            if self.scene.change:
+                traced = retrace(self.run, traced, [self.scene.change], self.checkpoint)
             blocks: Any = self.run.shared(self.checkpoint).blocks
             layers = [layer_view(block.bank.census(), traced[layer, "routing"]) for layer, block in enumerate(blocks)]
             self.experts = {"tokens": traced.tokens, "layers": layers}

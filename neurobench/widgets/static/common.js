@@ -45,9 +45,10 @@ function fillTable(table, headings, rows) {
 
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 const range = (count) => Array.from({ length: count }, (_, index) => index);
-function number(value) {
+function number(value, digits = 3) {
   if (!Number.isFinite(value)) return "–";
-  return value !== 0 && Math.abs(value) < 1e-3 ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(3)));
+  const rounded = Number(value.toPrecision(digits));
+  return value !== 0 && Math.abs(value) < 1e-3 ? rounded.toExponential() : String(rounded);
 }
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const printable = (token) => token.replace("<|endoftext|>", "¶").replaceAll("\n", "↵").replaceAll("\t", "→");

@@ -47,10 +47,8 @@ function heatmapPart(panel) {
     const across = zoom.token[1] - zoom.token[0];
     const key = view.stats[sort];
     const y = (row) => box.y + ((row + 0.5 - zoom.row[0]) / (zoom.row[1] - zoom.row[0])) * box.h;
-    for (const share of [0.02, 0.25, 0.5, 0.75, 0.98]) {
-      const row = Math.floor(zoom.row[0] + share * (zoom.row[1] - zoom.row[0]));
-      write(key ? number(key[order[row]]) : String(row), box.x - 9, y(row), "right");
-    }
+    const rows = [0.02, 0.25, 0.5, 0.75, 0.98].map((share) => Math.floor(zoom.row[0] + share * (zoom.row[1] - zoom.row[0])));
+    for (const row of new Set(rows)) write(key ? number(key[order[row]], 2) : String(row), box.x - 9, y(row), "right");
     write(key ? `neurons, by ${sort}` : "neuron", 7, box.y + box.h / 2, "center", -Math.PI / 2);
     if (box.w / across >= 11) {
       for (let t = zoom.token[0]; t < zoom.token[1]; t++) {

@@ -59,6 +59,10 @@ function synapsesPart(panel) {
   const body = h("div", {}, charts, h("div.plot.heatmap", {}, map, line));
   const node = titled("Synapses", h("div.row", {}, h("label", {}, "head", menu), readout), body);
   let at, lags, box;
+  map.addEventListener("click", ({ offsetX }) => {
+    const [low, high] = panel.zoom.token;
+    panel.moveTo(clamp(Math.floor(low + ((offsetX - box.x) / box.w) * (high - low)), low, high - 1));
+  });
 
   function draw() {
     if (!panel.view) return;
