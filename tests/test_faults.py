@@ -91,7 +91,7 @@ def test_a_kill_before_each_file_appears(cfg, unbroken, tmp_path, monkeypatch):
         if start(cfg, folder := tmp_path / str(number), partial(die_before_rename, number))() is None:
             break
         kept.add(tuple(assert_recovers(cfg, folder, unbroken, monkeypatch)))
-    assert kept == {(), (0,), (0, 2), (0, 2, 4)}
+    assert kept == {(), (0,), (0, 2), (0, 2, 3), (0, 2, 3, 4)}
 
 
 def die_soon_after_a_save_begins(seconds):

@@ -222,7 +222,8 @@ def test_the_stored_search_opens_and_resumes(tmp_path):
     space = {"train.lr": (1e-3, 0.1, "log"), "model.half_life_max": (2, 64)}
     search = nb.tune(stored.defaults, space, folder, progress=False, **stored.record["options"])
     first, second = search.generations["stage1"]
-    assert [first] == before and second["reference"] == list(done.values())[5]["scores"]["loss"]
+    assert [first] == before  # the runs of the unfinished generation are trained again, by today's code
+    assert second["reference"] == pytest.approx(list(done.values())[5]["scores"]["loss"], rel=1e-4)
     assert (search.results.status == "finished").all()
 
 

@@ -146,12 +146,14 @@ def synapses(cfg: nb.Config, out: Path) -> None:
     study = nb.compare(base, arms, SEEDS, out, match=False, progress=False)
     for measure in (loss, repetition, release_noise):
         show(study, measure)
-    base = nb.Config.load("quick", {"model.attention": "none", "model.bank": "hebbian"})
+    base = nb.Config.load("quick", {"model.attention": "none", "model.bank": "hebbian", "train.schedule": "cosine"})
     arms = {"default": {}, "camkii_gain 6": {"synapse.camkii_gain": 6}}
     show(nb.compare(base, arms, SEEDS, out, match=False, progress=False), recall_loss)
 
 
 if __name__ == "__main__":
     name, folder, *files = sys.argv[1:]
-    quick = nb.Config.load("quick", {"data.source": mixed(files, Path(folder)), "train.eval_every": 400})
+    quick = nb.Config.load(
+        "quick", {"data.source": mixed(files, Path(folder)), "train.eval_every": 400, "train.schedule": "cosine"}
+    )
     {"lifecycle": lifecycle, "synapses": synapses}[name](quick, Path(folder))

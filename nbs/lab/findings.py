@@ -29,6 +29,7 @@ FILES = {"Shakespeare": "tinyshakespeare.txt", "WikiText": "wikitext2-valid.txt"
 ATTENTION = {"full attention": {}, "window 4": {"model.window": 4}, "no attention": {"model.attention": "none"}}
 BANKS = ["swiglu", "memoryless", "stateful", "selective"]
 SEEDS = 5
+COSINE = {"train.schedule": "cosine"}
 KEPT = ["setting", "arm", "control", "model", "size", "seed", "status", "layers", "context", "parameters", "d_hidden"]
 KEPT += ["tokens", "flops", "lr", "loss", "recall_loss", "recall_accuracy", "recall_chance"]
 
@@ -42,6 +43,7 @@ def source(corpus: str) -> Path:
 def config(corpus: str, attention: str = "full attention", steps: int = 400) -> nb.Config:
     """`quick` on real text and `memory` on `stories`."""
     common = {"train": dict.fromkeys(["steps", "eval_every", "save_every"], steps), "model.attention": "softmax"}
+    common |= COSINE
     preset, own = (
         ("memory", {}) if corpus == "stories" else ("quick", {"data.source": source(corpus), "train.lr": 0.016})
     )

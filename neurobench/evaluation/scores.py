@@ -26,7 +26,7 @@ from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
 from .routing import expert_use
 from .text import loss_by_position, reliability
-from ..runs.code import release
+from ..runs.code import bank_source, release, source_digests
 from ..trainer.held_out import held_out_sums, scores_from
 from ..trainer.run import Run
 
@@ -76,9 +76,9 @@ class Evaluation:
 
     @cached_property
     def held_out(self) -> dict[str, float]:
-        """Loss, perplexity, bits per byte, accuracy and calibration; from the file, if this release wrote it."""
+        """Loss, perplexity, bits per byte, accuracy and calibration; from the file, if this very code wrote it."""
         stored, scorer = self._on_file(), self.run.provenance["starts"][-1]["versions"]["neurobench"]
-        if stored and scorer == release():
+        if stored and scorer == release() and self.run.code.sources == source_digests(bank_source(self.cfg)):
             return stored
         try:
             corpus = self.corpus

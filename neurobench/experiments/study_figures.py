@@ -65,7 +65,9 @@ def plot_curves(study: Study) -> Figure | None:
         margin = 0.08 * (settled.max() - settled.min()) + 1e-3
         axes.set(xlabel="step", ylabel=titles[metric], ylim=(settled.min() - margin, settled.max() + margin))
     if "val_recall_loss" in shown and "recall_chance" in study.results:
-        panels[-1].axhline(study.results.recall_chance.max(), color="0.4", linestyle=":", linewidth=1)
+        chance, (low, high) = study.results.recall_chance.max(), panels[-1].get_ylim()
+        panels[-1].axhline(chance, color="0.4", linestyle=":", linewidth=1)
+        panels[-1].set_title(f"chance is {chance:.2f}" + " (dotted)" * int(low < chance < high), fontsize=9)
     _legend(panels[0], lines, study.arms)
     return figure
 

@@ -43,6 +43,7 @@ def paper_table(results: pd.DataFrame, differences: pd.DataFrame, metric: str = 
             "Wilcoxon p": _shown(row.wilcoxon_p, ".2g"),
             "bootstrap": _span(row.bootstrap_low, row.bootstrap_high),
         }
+        | ({"withheld because": row.withheld} if row.withheld else {})
         for row in differences[differences.metric == metric].itertuples()
     }
     heading = f"mean {metric} ± 95% CI" if results.arm.duplicated().any() else f"mean {metric}"
@@ -71,7 +72,7 @@ _SYMBOLS = {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±
 
 def latex(table: pd.DataFrame) -> str:
     """A `paper_table` as a LaTeX `tabular`."""
-    table = table.drop(columns=["seeds needed", "p", "Wilcoxon p", "bootstrap"], errors="ignore")
+    table = table.drop(columns=["seeds needed", "p", "Wilcoxon p", "bootstrap", "withheld because"], errors="ignore")
 
     def cell(escaped: str) -> str:
         return "{" + " ".join(escaped.split()).translate(str.maketrans(_SYMBOLS)) + "}"

@@ -10,6 +10,7 @@ import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError, ValidationInfo, field_validator
@@ -83,7 +84,8 @@ class Settings(BaseModel):
         return value
 
     @classmethod
-    def roles(cls) -> dict[str, Role]:
+    @cache
+    def roles(cls) -> Mapping[str, Role]:
         """The role of each setting, by dotted key."""
         roles = {
             f"{cls.section}.{name}": next((item for item in field.metadata if isinstance(item, Role)), Role())

@@ -80,8 +80,8 @@ def other_scores(study: Study) -> Section | None:
 
 
 def loss_curves(study: Study) -> Section | None:
-    chance = " The dotted line is chance." if "recall_chance" in study.results else ""
-    text, figure = f"Held-out points are on a fixed sample of the held-out part.{chance}", plot_curves(study)
+    text = "Bold lines are means over seeds, and faint ones single runs. Held-out points are on a fixed sample."
+    figure = plot_curves(study)
     return section("Loss curves", text, figure) if figure else None
 
 
@@ -89,6 +89,7 @@ def sweep(study: Study) -> Section | None:
     if not (figure := plot_sweep(study)):
         return None
     text = "Each rate was tried under another seed, and scored on the end of the training text, held out for this."
+    text += " A ring marks the rate chosen."
     edges = study.sweep[study.sweep.at_edge].arm
     warnings = [f"The best rate is at an end of the sweep for {', '.join(edges)}."] if len(edges) else []
     table = study.sweep.pivot(index="arm", columns="lr", values="loss").astype(float).rename(columns="{:g}".format)

@@ -24,17 +24,20 @@ from ..config.upgrades import FORMAT_VERSION
 from ..errors import NeurobenchError
 from ..registry.source import NO_SOURCE
 from .code import bank_source, statements
-from .files import file_digest, flush, staged, write_json, write_text
+from .files import damaged, file_digest, flush, staged, write_json, write_text
 from .folder import RunFolder
 from .identity import Identity
 
 # %% ../../nbs/01_config/15_writer.ipynb #0fb6d600
 def same_source(run: RunFolder) -> bool:
-    """For a run that has no record of its code: whether its bank is registered as it was saved."""
-    then, now = run.plugin_source or "", bank_source(run.config) or ""
-    if NO_SOURCE in then:  # format 1 saved less than can be saved now
-        return set(statements(then)) <= set(statements(now))
-    return statements(then) == statements(now)
+    """Whether its bank is registered as it was saved. More may stand beside that, if its behaviour is on record."""
+    saved = run.plugin_source or ""
+    try:
+        then, now = statements(saved), statements(bank_source(run.config) or "")
+    except (SyntaxError, ValueError):
+        raise damaged(run.path / "plugin.py", "it is not Python") from None
+    more_allowed = run.code.behaviour or NO_SOURCE in saved  # format 1 saved less than can be saved now
+    return set(then) <= set(now) if more_allowed else then == now
 
 
 def _require_same_run(run: RunFolder, identity: Identity) -> None:
@@ -76,9 +79,9 @@ def _keep_earlier(run: RunFolder) -> None:
 class RunWriter(RunFolder):
     """A run folder whose lock this process holds. Get one from `claim`."""
 
-    def __init__(self, path: Path, identity: Identity) -> None:
+    def __init__(self, path: Path, identity: Identity | None = None) -> None:
         super().__init__(path)
-        self.identity = identity  # of the run that is wanted; the folder stays untouched until `begin`
+        self.identity = identity or Identity.of(self)  # what is wanted; the folder is untouched until `begin`
 
     @property
     def extends(self) -> bool:

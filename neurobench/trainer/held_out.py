@@ -52,8 +52,9 @@ def token_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     rows, size = [], max(256, 2**21 // len(weight)) if hidden.is_cpu else 4096
     for block, wanted in zip(hidden.split(size), targets[:, None].split(size), strict=True):
         log_probs = linear(block, weight).log_softmax(1)
-        best, of_target = log_probs.amax(1), log_probs.gather(1, wanted)[:, 0]
-        rows.append(torch.stack([torch.ones_like(best), -of_target, best.exp(), of_target == best], 1))
+        best, of_target = log_probs.amax(1, keepdim=True), log_probs.gather(1, wanted)
+        ties = log_probs.eq_(best).sum(1, keepdim=True)
+        rows.append(torch.cat([torch.ones_like(best), -of_target, best.exp(), (of_target == best) / ties], 1))
     return torch.cat(rows).cpu().double()
 
 # %% ../../nbs/07_trainer/08_held_out.ipynb #f66f79d9

@@ -59,7 +59,7 @@ class Run(RunFolder):
         if name not in banks:
             raise NeurobenchError(f"bank {name!r} is not registered; {way_on}")
         logits = {part: sketch for part, sketch in self.code.behaviour.items() if part.startswith("logits")}
-        if changed_behaviour(logits, behaviour_of(self.config, whole=False)) if logits else not same_source(self):
+        if not same_source(self) or logits and changed_behaviour(logits, behaviour_of(self.config, whole=False)):
             if name in banks.built_in:
                 cause = f"the model's code gives other logits than when neurobench {self.code.release} trained it"
                 raise NeurobenchError(f"{self.path}: {cause}; undo the edit, or train again in another folder")
