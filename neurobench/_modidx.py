@@ -1320,6 +1320,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'neurobench/jobs/compare.py')},
             'neurobench.jobs.evaluate': { 'neurobench.jobs.evaluate.EvaluateJob': ( '14_interface/evaluate_job.html#evaluatejob',
                                                                                     'neurobench/jobs/evaluate.py'),
+                                          'neurobench.jobs.evaluate.EvaluateJob._asked_for': ( '14_interface/evaluate_job.html#evaluatejob._asked_for',
+                                                                                               'neurobench/jobs/evaluate.py'),
                                           'neurobench.jobs.evaluate.EvaluateJob._full_request': ( '14_interface/evaluate_job.html#evaluatejob._full_request',
                                                                                                   'neurobench/jobs/evaluate.py'),
                                           'neurobench.jobs.evaluate.EvaluateJob.check': ( '14_interface/evaluate_job.html#evaluatejob.check',

@@ -4,11 +4,14 @@ import json
 import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import PLUGIN, TINY, cli, words
+from helpers import PLUGIN, ROOT, TINY, cli, words
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,8 +19,12 @@ import neurobench as nb
 from neurobench.config.arms import design
 from neurobench.config.core import parse_assignments
 from neurobench.config.spaces import stages
+from neurobench.experiments.search import Search
+from neurobench.jobs.evaluate import EvaluateJob
 from neurobench.jobs.parameters import NOTEBOOKS, job_class
+from neurobench.jobs.runner import run_job
 from neurobench.runs.paths import portable, without_folders
+from neurobench.site.filing import file_job
 from neurobench.site.record import _parameters, command_for
 
 ARMS = {"swiglu": {"model.bank": "swiglu"}, "relu2": {"model.bank": "relu2"}}
@@ -40,6 +47,21 @@ def refiled(name, parameters, folder):
 
     papermill.execute_notebook(str(NOTEBOOKS / f"{name}.ipynb"), folder / "done.ipynb", parameters, prepare_only=True)
     return job_of(command_for(name, _parameters(json.loads((folder / "done.ipynb").read_text())["cells"])))
+
+
+@pytest.mark.parametrize("name", ["train", "compare", "tune", "evaluate"])
+def test_a_notebook_lists_every_parameter_of_its_job(name):
+    cells = json.loads((NOTEBOOKS / f"{name}.ipynb").read_text("utf-8"))["cells"]
+    assert _parameters(cells).keys() == job_class(name).model_fields.keys()
+
+
+def test_an_evaluation_that_recorded_its_full_path_and_fewer_options_may_be_repeated(finished, tmp_path):
+    job = EvaluateJob.of({"run": str(finished.path), "out": str(tmp_path)})
+    request = {key: value for key, value in job.options.items() if value is not None}
+    (tmp_path / "evaluation.json").write_text(json.dumps({"request": request}))
+    job.check()
+    with pytest.raises(nb.NeurobenchError, match="not this evaluation's"):
+        job.model_copy(update={"step": 0}).check()
 
 
 def test_arms_and_sizes_keep_their_order(tmp_path):
@@ -96,6 +118,92 @@ def test_jobs_that_differ_in_order_have_different_folders(name, key, value):
 def test_a_path_is_cut_to_its_file(start, name):
     assert portable({"key": [f"{start}private/x{name}.txt"]}) == {"key": [f"x{name}.txt"]}
     assert without_folders(f"cannot read '{start}private/x{name}.txt'") == f"cannot read 'x{name}.txt'"
+
+
+@pytest.fixture
+def project(tmp_path, text_file, monkeypatch):
+    """A working directory, with a corpus and a plugin in a folder beside it."""
+    (private := tmp_path / "private R&D").mkdir()
+    shutil.copy(text_file, private / "x.txt")
+    (private / "mine.py").write_text(f"{PLUGIN}\nTABLE = {str(private / 'table.pt')!r}\n")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    return private
+
+
+def assert_no_paths(private, *files):
+    assert files
+    for file in files:
+        found = re.findall(f".{{0,60}}(?:private R|{private.parent.name}|{ROOT}).{{0,60}}", file.read_text("latin-1"))
+        assert not found, file
+
+
+def passed_on(folder):
+    patterns = ["report.html", "*.csv", "results.jsonl", "table.*", "evaluation.json", "figures/*"]
+    return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def test_a_filed_comparison_names_no_folder_and_its_command_gives_the_same_study(project):
+    broken = PLUGIN.replace("leaky", "broken").replace(
+        "drive = self", "assert not self.training or x.is_meta or len(x) != 4, TABLE\n        drive = self"
+    )
+    with (project / "mine.py").open("a") as file:
+        file.write(broken)
+    arms = ARMS | {"leaky": {"model.bank": "leaky"}, "broken": {"model.bank": "broken"}}
+    files = {"data.source": f"../{project.name}/x.txt", "plugin": f"../{project.name}/mine.py"}
+    options = {"arms": arms, "seeds": (1, 2), "workers": 0, "out": str(project / "study")}
+    folder = run_job("compare", TINY | files | options)
+    page = file_job(folder)
+    assert "table.pt" in (folder / "results.csv").read_text() and "x.txt" in (folder / "report.html").read_text("utf-8")
+    assert_no_paths(project, page, *passed_on(folder))
+
+    for name in ("x.txt", "mine.py"):
+        shutil.copy(project / name, name)
+    again = subprocess.run(command_on(page).replace("neurobench", f"{sys.executable} -m neurobench", 1), shell=True)
+    assert again.returncode == 0
+    assert Path("study/table.md").read_text("utf-8") == (folder / "table.md").read_text("utf-8")
+
+
+def test_training_and_evaluation_name_no_folder(project, finished, monkeypatch):
+    parent = shutil.copytree(finished.path, project / "parent")
+    settings = {key: value for key, value in TINY.items() if key.startswith("train.")}
+    files = {"train.init_from": str(parent), "data.source": str(project / "x.txt"), "out": f"../{project.name}/child"}
+    child = run_job("train", settings | files)
+    assert_no_paths(project, file_job(child), *passed_on(child))
+
+    request = {"run": str(child), "source": str(project / "x.txt"), "include": "none", "out": "scores"}
+    scores = run_job("evaluate", request).resolve()
+    EvaluateJob.of(request).check()
+    with pytest.raises(nb.NeurobenchError, match="not this evaluation's"):
+        EvaluateJob.of(request | {"source": "/elsewhere/x.txt"}).check()
+    monkeypatch.chdir(project.parent)
+    page = file_job(scores)
+    assert "## Settings" in page.read_text("utf-8")
+    assert_no_paths(project, page, *passed_on(scores))
+
+
+def test_a_search_under_plain_papermill_is_filed_as_the_same_search(project):
+    given = {
+        "overrides": TINY | {"data.source": f"../{project.name}/x.txt"},
+        "space": SPACE,
+        "out": str(folder := project / "search"),
+    }
+    given |= {"evaluations": 5, "population": 4, "seeds": 2, "gate": False, "workers": 0}
+    (project / "given.yaml").write_text(json.dumps(given))
+    papermill = [sys.executable, "-m", "papermill", ROOT / "papermill_runs/tune.ipynb", "done.ipynb"]
+    subprocess.run([*papermill, "-f", project / "given.yaml"], check=True, capture_output=True)
+    page = file_job(folder, notebook=Path("done.ipynb"))
+    assert_no_paths(project, page, *passed_on(folder))
+    job = job_of(command_on(page))
+    assert list(stages(job.config(), job.space)["stage1"]) == list(SPACE)
+
+
+def test_a_searchs_table_names_no_folder_in_its_errors(project):
+    folder = shutil.copytree(ROOT / "tests/searches/format-1", project / "search")
+    runs = [{"arm": "winner", "error": f"cannot read {project / 'table.pt'}"}, {"arm": "defaults", "error": None}]
+    (folder / "result.json").write_text(json.dumps({"runs": runs}))
+    Search(folder).save()
+    assert "winner,cannot read table.pt" in (folder / "results.csv").read_text()
 
 
 def assert_ends_with_a_message(result, message):

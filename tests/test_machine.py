@@ -139,11 +139,13 @@ def test_the_loggers_get_the_final_scores_and_leave_the_callers_run_alone(tiny, 
 def test_a_longer_run_is_another_run_in_wandb(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("wandb.init", init := Mock())
     cfg = tiny.override({"train.wandb_project": "test"})
-    nb.create_run(cfg, tmp_path)
+    with monkeypatch.context() as interrupting, pytest.raises(KeyboardInterrupt):
+        interrupting.setattr(init.return_value.log, "side_effect", KeyboardInterrupt)
+        nb.train(cfg, tmp_path, progress=False)
     for steps in (12, 16):
         nb.train(cfg.override({"train.steps": steps}), tmp_path, progress=False)
-    created, resumed, longer = (each.kwargs["id"] for each in init.call_args_list)
-    assert created == resumed != longer
+    begun, resumed, longer = (each.kwargs["id"] for each in init.call_args_list)
+    assert begun == resumed != longer
 
 
 def test_an_error_of_wandb_at_the_start_is_one_line(tiny, tmp_path):

@@ -60,7 +60,7 @@ class TrainConfig(Settings):
     bucket_mb: float = setting(25.0, "Megabytes of gradients that processes sum at a time", gt=0, affects_result=False)
     reduce_precision: Literal["fp32", "bf16"] = setting("fp32", "Type in which processes sum their gradients")
     device: str | None = setting(
-        None, "`cpu`, `cuda`, `mps`; default: settings.ini, else the best", affects_result=False
+        None, "`cpu`, `cuda`, `mps`; default: settings.ini, else `cuda` or `cpu`", affects_result=False
     )
     log_every: int = setting(10, "Steps between rows of metrics", ge=1, affects_result=False)
     eval_every: int = setting(200, "Steps between points of the held-out curve", ge=1, affects_result=False)

@@ -18,6 +18,7 @@ from .records import Journal
 from .statistics import describe, paired_differences
 from .tables import csv_text
 from ..runs.files import read_optional, read_versioned, write_text
+from ..runs.paths import without_folders
 from ..runs.writer import locked
 
 # %% ../../nbs/10_experiments/16_search.ipynb #23c3547e
@@ -102,8 +103,10 @@ class Search:
 
     def save(self) -> None:
         """Write `history.csv`, and the final test as `results.csv`."""
+        if "error" in (results := self.results):
+            results["error"] = results.error.map(without_folders, na_action="ignore")
         with locked(self.path):
-            for name, table in (("history", self.history), ("results", self.results)):
+            for name, table in (("history", self.history), ("results", results)):
                 write_text(self.path / f"{name}.csv", csv_text(table))
 
     def __repr__(self) -> str:

@@ -37,6 +37,11 @@ class EvaluateJob(EvaluationSettings, Job):
     def _full_request(self) -> dict[str, Any]:
         return self.options | {"run": str(Path(self.run).expanduser().resolve())}
 
+    def _asked_for(self, record: Path) -> bool:
+        """Whether the results in `record` answer this request. An option that they do not list was not set."""
+        stored = read_json(record).get("request") or {}
+        return any(dict.fromkeys(request) | stored == request for request in (self.request, self._full_request))
+
     @property
     def request(self) -> dict[str, Any]:
         """What the results record of how they were asked for."""
@@ -50,7 +55,7 @@ class EvaluateJob(EvaluationSettings, Job):
         RunFolder(self.run)
         record, names = self.folder / "evaluation.json", ["report.html", "calibration.csv", "evaluation.json"]
         taken = [name for name in [*names, *map("{}.csv".format, self.include)] if (self.folder / name).exists()]
-        if taken and not (record.exists() and read_json(record).get("request") in (self.request, self._full_request)):
+        if taken and not (record.exists() and self._asked_for(record)):
             raise NeurobenchError(
                 f"{self.folder} has a {taken[0]} that is not this evaluation's; choose another folder"
             )

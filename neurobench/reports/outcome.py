@@ -18,12 +18,13 @@ from ..experiments.study import Study
 from ..experiments.study_figures import plot_curves, plot_differences, plot_scaling, plot_sweep
 from ..experiments.validity import step_tokens
 from .page import Section, section
+from ..runs.paths import portable, without_folders
 
 # %% ../../nbs/13_reports/01_outcome.ipynb #3001e6d2
 def findings(study: Study) -> list[str]:
     """A study's verdicts, or how its runs ended if it compares nothing."""
     if len(tests := study.differences()) <= 8:
-        return list(map(describe, tests.itertuples())) or [run.outcome() for run in study.runs.values()]
+        return list(map(describe, tests.itertuples())) or [run.outcome(run.path.name) for run in study.runs.values()]
     decided = list(map(describe, tests[tests.verdict != "inconclusive"].itertuples()))
     return [*decided, f"{len(tests) - len(decided)} of {len(tests)} comparisons are inconclusive."]
 
@@ -41,7 +42,7 @@ def summary(study: Study) -> Section:
     if "scored_fraction" in results:
         scored = f"an even sample of {results.tokens.max():,.0f} tokens ({results.scored_fraction.max():.1%}) of"
     text = (
-        f"Means over seeds, in nats on {scored} the held-out part of {cfg.data.source}. {first} has "
+        f"Means over seeds, in nats on {scored} the held-out part of {portable(cfg.data.source)}. {first} has "
         f"{cfg.model.n_layers} layers of width {cfg.model.d_model} "
         f"and trains on {cfg.train.steps * step_tokens(cfg):,} tokens."
     )
@@ -115,11 +116,13 @@ def time_spent(timing: Mapping[str, float]) -> str:
 
 
 def as_words(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
+    return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in portable(settings).items())
 
 
 def details(study: Study) -> Section:
     table = study.results.filter(["arm", "seed", "status", "loss", "tokens_per_second", "error"])
+    if "error" in table:
+        table["error"] = table.error.map(without_folders, na_action="ignore")
     table["folder"] = [run.path.name for run in study.runs.values()] + [""] * len(study.failures)
     (arm, _), run = next(iter(study.runs.items()))
     quotes = [

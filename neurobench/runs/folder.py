@@ -69,16 +69,17 @@ class RunFolder:
         """The step of the latest checkpoint."""
         return max(self.checkpoints, default=0)
 
-    def outcome(self) -> str:
-        """How the run stands, in a sentence."""
+    def outcome(self, name: str | None = None) -> str:
+        """How the run stands, in a sentence that starts with `name` or else its path."""
+        name = name or str(self.path)
         if (status := self.ending) == "finished":
             steps = self.config.train.steps
-            return f"{self.path}: finished {steps:,} steps with a held-out loss of {self.scores['loss']:.4f}"
+            return f"{name}: finished {steps:,} steps with a held-out loss of {self.scores['loss']:.4f}"
         if status == "diverged":
             found = f"the loss was not finite by step {read_record(self.path / 'status.json')['step']:,}"
             kept = f"the checkpoint of step {self.step:,} is kept"
-            return f"{self.path}: diverged ({found}); {kept}; try a lower train.lr"
-        return f"{self.path}: {status}, with a checkpoint at step {self.step:,} of {self.config.train.steps:,}"
+            return f"{name}: diverged ({found}); {kept}; try a lower train.lr"
+        return f"{name}: {status}, with a checkpoint at step {self.step:,} of {self.config.train.steps:,}"
 
     def require_finished(self) -> None:
         if self.ending != "finished":
