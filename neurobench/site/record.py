@@ -60,8 +60,11 @@ def _runs(job: str, folder: Path, parameters: dict[str, Any]) -> list[tuple[str,
         request = read_json(folder / "evaluation.json")["request"]
         places = [start / Path(parameters["run"]).expanduser() for start in (Path.cwd(), *folder.resolve().parents)]
         return [("", RunFolder(path)) for path in places if path.exists() and is_request_for(request, path)][:1]
-    if job == "tune":  # the final test; the winners of smaller budgets may lie beside it
-        best = read_json(folder / "result.json")["stages"][-1]["best"]
+    if job == "tune":  # the final test; those of smaller budgets and other releases may lie beside it
+        result = read_json(folder / "result.json")
+        if named := [(row["arm"], RunFolder(folder / row["folder"])) for row in result["runs"] if "folder" in row]:
+            return named
+        best = result["stages"][-1]["best"]  # format 1 does not name them
         tested = [(arm, RunFolder(path)) for arm in ("defaults", "winner") for path in sorted(folder.glob(f"{arm}-*"))]
         return [(arm, run) for arm, run in tested if arm == "defaults" or best.items() <= run.config.flat().items()]
     return [(row["arm"], RunFolder(folder / row["folder"])) for row in read_json(folder / "study.json")["runs"]]
