@@ -1,6 +1,7 @@
 """Fine-tuning on conversations, and talking to the result."""
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -60,13 +61,16 @@ def tuned(finished, chats):
 @given(st.lists(st.lists(TEXT, min_size=2, max_size=4), min_size=2, max_size=4), st.sampled_from(["bpe", "char"]))
 def test_any_text_stays_text_and_only_the_assistants_counts(contents, kind):
     with tempfile.TemporaryDirectory() as folder:
-        path = write(Path(folder, "a.jsonl"), [exchange(*texts) for texts in contents * 2])
-        corpus = nb.prepare(from_scratch(path, {"data.tokenizer": kind, "data.val_fraction": 0.5}))
+        contents = [[f"{texts[0]}.", *texts[1:]] for texts in contents]
+        held_out = [[texts[0] + "." * 50, *texts[1:]] for texts in contents]
+        for name, part in {"train": contents, "valid": held_out}.items():
+            write(Path(folder, f"{name}.jsonl"), [exchange(*texts) for texts in part])
+        corpus = nb.prepare(from_scratch(folder, {"data.tokenizer": kind, "model.context": 512}))
     tokenizer, tokens = corpus.tokenizer, corpus.tokens.tolist()
     assert tokens.count(tokenizer.boundary) == 2 * len(contents)
     assert tokens.count(chat_ids(tokenizer)["end"]) == 2 * sum(map(len, contents))
-    assert tokenizer.decode(tokens) == "".join(map("".join, contents * 2))
-    written = "".join(text + CHAT_TOKENS["end"] for texts in contents * 2 for text in texts[1::2])
+    assert tokenizer.decode(tokens) == "".join(map("".join, contents + held_out))
+    written = "".join(text + CHAT_TOKENS["end"] for texts in contents + held_out for text in texts[1::2])
     counted = corpus.tokens[corpus.labels["counted"] == 0].tolist()
     assert tokenizer.backend.decode(counted, skip_special_tokens=False) == written
 
@@ -87,16 +91,40 @@ def test_an_epoch_has_each_training_reply_once_and_the_rest_is_held_out(chats):
     batches = TrainingBatches(corpus := nb.prepare(cfg), cfg)
     epoch, held_out = [batches[index] for index in range(len(batches.starts))], list(held_out_batches(corpus, cfg))
     assert all(batch.ids[0, 0] == corpus.tokenizer.boundary for batch in epoch + held_out)
-    for part, expected in [(epoch, range(27)), (held_out, range(27, 30))]:
-        replies = "".join(corpus.tokenizer.decode(batch.targets[batch.targets >= 0].tolist()) for batch in part)
-        assert sorted(map(int, replies.split("Ok")[:-1])) == list(expected)
-    assert corpus.layout.held_out_bytes == len("27Ok28Ok29Ok")
+    replies = [
+        "".join(corpus.tokenizer.decode(batch.targets[batch.targets >= 0].tolist()) for batch in part)
+        for part in (epoch, held_out)
+    ]
+    assert sorted(map(int, "".join(replies).split("Ok")[:-1])) == list(range(30))
+    assert replies[1].count("Ok") == 3 and corpus.layout.held_out_bytes == len(replies[1])
     assert 200 <= len(nb.prepare(cfg.override({"data.max_tokens": 200})).tokens) < 225
 
 
-def test_conversations_longer_than_the_context_are_reported(chats, caplog):
-    TrainingBatches(nb.prepare(cfg := from_scratch(chats, {"model.context": 16})), cfg)
-    assert "27 of 54 rows begin within a conversation" in caplog.text
+def test_a_conversation_is_whole_or_refused_with_the_context_that_it_needs(tmp_path):
+    cfg = from_scratch(nb.chat.write_questions(tmp_path / "questions.jsonl", 30), {"data.tokenizer": "bpe"})
+    with pytest.raises(
+        nb.NeurobenchError, match=r"model.context is 64, but .* train with model.context=(\d+)"
+    ) as refusal:
+        nb.prepare(cfg)
+    needed = int(re.search(r"model.context=(\d+)", str(refusal.value))[1])
+    batches = TrainingBatches(corpus := nb.prepare(fitting := cfg.override({"model.context": needed})), fitting)
+    assert (corpus.tokens[batches.starts] == corpus.tokenizer.boundary).all()
+    with pytest.raises(nb.NeurobenchError, match=f"has {needed} tokens"):
+        nb.prepare(cfg.override({"model.context": needed - 1}))
+    assert nb.prepare(cfg.override({"train.carry_state": True})).fingerprint == corpus.fingerprint
+
+
+def test_a_reply_of_weight_zero_is_read_but_not_learned(tmp_path):
+    def prepared(weight):
+        chat = exchange("Hi", "Go away.", "Be kind", "Hello.")
+        chat[1]["weight"] = weight
+        return nb.prepare(from_scratch(write(tmp_path / "a.jsonl", [{"system": "Whisper.", "messages": chat}] * 2)))
+
+    corpus = prepared(0)
+    assert corpus.tokenizer.decode(corpus.tokens.tolist()) == "Whisper.HiGo away.Be kindHello." * 2
+    assert corpus.tokens[1] == chat_ids(corpus.tokenizer)["system"]
+    assert corpus.tokenizer.decode(corpus.tokens[corpus.labels["counted"] == 0].tolist()) == "Hello." * 2
+    assert corpus.layout.held_out_bytes == len("Hello.") and corpus.fingerprint != prepared(1).fingerprint
 
 
 def test_conversations_as_they_are_really_saved(chats, tmp_path):
@@ -121,6 +149,12 @@ def test_conversations_as_they_are_really_saved(chats, tmp_path):
         (exchange("Hi", "\ud83d"), "message 2: .*surrogate"),
         ([{"role": "asistant", "content": ""}], "message 1 has the unknown role.*did you mean 'assistant'"),
         (exchange("Hi"), "no message is the assistant's"),
+        ([{"role": "assistant", "content": None, "tool_calls": [{}]}], "message 1 has tool_calls"),
+        ([{"role": "assistant", "content": "4", "reasoning_content": "2 + 2"}], "message 1 has reasoning_content"),
+        ([{"role": "assistant", "content": "Hi", "weight": 0.5}], "message 1 has the weight 0.5"),
+        ({"messages": exchange("Hi", "Hello"), "tools": [{}]}, "the row has tools"),
+        ({"prompt": "Hi", "chosen": "Hello", "rejected": "No"}, "the row has chosen"),
+        ({"prompt": "Hi", "completion": "No", "label": False}, "the row has the label false"),
     ],
 )
 def test_a_malformed_line_is_refused_by_its_number(tmp_path, line, message):
@@ -149,7 +183,7 @@ def test_fine_tuning_resumes_to_the_bit_without_its_parent(finished, tuned, chat
 
 def test_a_prompt_is_framed_as_in_training(tuned):
     prompt = Speaker(tuned).encode([Message(**message) for message in CHATS[0][:3]])
-    assert prompt == tuned.corpus().tokens[: len(prompt)].tolist()
+    assert f"{prompt}"[1:-1] in f"{tuned.corpus().tokens.tolist()}" and prompt[0] == tuned.tokenizer.boundary
     assert prompt[-1] == chat_ids(tuned.tokenizer)["assistant"]
 
 

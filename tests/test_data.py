@@ -1,7 +1,12 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,6 +14,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from helpers import reference_file
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,7 +57,7 @@ def test_tables_give_back_their_documents(texts, kind, mark, ascii_only):
 
 @given(TEXT.filter(str.strip), st.sampled_from(["bpe", "byte"]), st.floats(0.05, 0.5))
 def test_any_text_round_trips_and_its_held_out_bytes_are_counted(text, tokenizer, fraction):
-    text = (text + "<|endoftext|> 猫") * 300
+    text = (text + "<|end|> 猫") * 300
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "a.txt").write_bytes(text.encode())
         cfg = config(folder, tokenizer=tokenizer, val_fraction=fraction)
@@ -59,7 +65,8 @@ def test_any_text_round_trips_and_its_held_out_bytes_are_counted(text, tokenizer
     assert documents(corpus) == [text]
     held_out = corpus.tokenizer.decode(corpus.tokens[corpus.layout.split :].tolist())
     assert text.endswith(held_out) and len(held_out.encode()) == corpus.layout.held_out_bytes
-    assert abs(corpus.layout.held_out_bytes - fraction * len(text.encode())) < 6
+    last_trained = corpus.tokenizer.backend.id_to_token(corpus.tokens[corpus.layout.split - 1])
+    assert -6 - len(last_trained) < corpus.layout.held_out_bytes - fraction * len(text.encode()) < 6
 
 
 SAVED = {
@@ -75,7 +82,165 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name].encode())
-    assert documents(nb.prepare(config(tmp_path / name))) == DOCUMENTS
+    assert sorted(documents(nb.prepare(config(tmp_path / name)))) == sorted(DOCUMENTS)
+
+
+def in_arrow(module, function):
+    def written(rows):
+        table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+        getattr(pytest.importorskip(module), function)(table, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    return written
+
+
+def through_arrow(codec):
+    return lambda rows: pytest.importorskip("pyarrow").compress(as_lines(rows), codec, asbytes=True)
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def as_cells(rows):
+    cells = [[cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()] for row in rows]
+    return as_csv([rows[0], *cells]).encode()
+
+
+CONTAINERS = {
+    "a.jl": as_lines,
+    "a.jsonl.00": as_lines,
+    "a.jsonl.gz": lambda rows: gzip.compress(as_lines(rows)),
+    "c4.00000-of-01024.json.GZ": lambda rows: gzip.compress(as_lines(rows)),
+    "shard.gz": lambda rows: gzip.compress(as_lines(rows)),
+    "a.jsonl.bz2": lambda rows: bz2.compress(as_lines(rows)),
+    "a.jsonl.xz": lambda rows: lzma.compress(as_lines(rows)),
+    "a.jsonl.zst": through_arrow("zstd"),
+    "a.jsonl.lz4": through_arrow("lz4"),
+    "a.json": lambda rows: json.dumps(rows).encode(),
+    "indented.json": lambda rows: json.dumps(rows, indent=2).encode(),
+    "a.csv.gz": lambda rows: gzip.compress(as_cells(rows)),
+    "a.snappy.parquet": in_arrow("pyarrow.parquet", "write_table"),
+    "a.arrow": in_arrow("pyarrow.feather", "write_feather"),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_every_container_gives_the_same_corpus_and_a_readme_is_no_part_of_it(tmp_path, name):
+    rows = [{"id": "7", "text": text} for text in DOCUMENTS]
+    (plain := tmp_path / "plain.jsonl").write_bytes(as_lines(rows))
+    (folder := tmp_path / "folder").mkdir()
+    (folder / name).write_bytes(CONTAINERS[name](rows))
+    for paper in ("README.md", "LICENSE.txt", "dataset_info.json"):
+        (folder / paper).write_text("About the corpus.")
+    sources = [plain, folder, folder / name, folder / "*"]
+    assert len({nb.prepare(config(source)).fingerprint for source in sources}) == 1
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json", "a.snappy.parquet"])
+def test_a_file_with_no_telling_name_is_known_by_its_start(tmp_path, name):
+    (path := tmp_path / ("xaa.gz" if name.endswith("gz") else "xaa")).write_bytes(
+        CONTAINERS[name]([{"text": "One"}] * 2)
+    )
+    assert [piece.text for piece in read_file(path, DataConfig())] == ["One", "One"]
+
+
+SPELLINGS = {
+    "messages": lambda asked, said: {
+        "messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+    },
+    "sharegpt": lambda asked, said: {
+        "conversations": [{"from": "human", "value": asked}, {"from": "gpt", "value": said}]
+    },
+    "alpaca": lambda asked, said: {"instruction": asked, "input": "", "output": said},
+    "completion": lambda asked, said: {"prompt": asked, "completion": said},
+}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "indented.json", "a.csv.gz", "a.snappy.parquet", "a.arrow", "hf:"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_conversations_in_any_spelling_from_any_container(tmp_path, spelling, name):
+    def prepared(spelling, name, prefix=""):
+        (folder := tmp_path / f"{spelling} {name}").mkdir(exist_ok=True)
+        rows = [SPELLINGS[spelling](f"Say {number}", str(number)) for number in range(12)]
+        (folder / name).write_bytes(CONTAINERS[name](rows))
+        return nb.prepare(config(f"{prefix}{folder}", tokenizer="byte").override({"model.context": 16}), progress=False)
+
+    corpus = prepared(spelling, "a.snappy.parquet", name) if name == "hf:" else prepared(spelling, name)
+    assert corpus.layout.conversations and corpus.fingerprint == prepared("messages", "a.jl").fingerprint
+
+
+def test_a_json_array_is_read_an_item_at_a_time(tmp_path):
+    texts = [f"{number} " + "long ] , words " * number for number in range(0, 9000, 300)]
+    (tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in texts]))
+    assert "".join(piece.text for piece in read_file(tmp_path / "a.json", DataConfig())) == "".join(texts)
+
+
+@given(
+    st.lists(TEXT.map(str.strip).filter(bool), min_size=1, max_size=6),
+    st.sampled_from(["", "\n"]),
+    st.integers(2**14 - 16, 2**14),
+)
+def test_the_marker_separates_the_documents_of_a_text_file(texts, line_end, offset):
+    texts = ["x" * offset, *texts]  # the first marker falls across two blocks
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "a.txt").write_bytes(
+            "".join(f"{text}{line_end}<|endoftext|>{line_end}" for text in texts).encode()
+        )
+        pieces = read_file(Path(folder, "a.txt"), DataConfig())
+        assert "".join("\0" * starts + text for text, starts in pieces).split("\0")[1:] == texts
+
+
+def test_the_marker_stays_text_in_a_field(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(as_lines([{"text": "One <|endoftext|> two, three"}]))
+    assert documents(nb.prepare(config(tmp_path, tokenizer="byte"))) == ["One <|endoftext|> two, three"]
+
+
+@pytest.mark.parametrize("ids", [False, True])
+@pytest.mark.parametrize(
+    "texts",
+    [['"Come in, he said.', "It was stuck.", 'It was 30" and "wide', "They left."], ['"Hello," she said.', "plain"]],
+)
+def test_quotes_in_a_plain_tsv_are_text(tmp_path, texts, ids):
+    lines = [f"{number}\t{text}" if ids else text for number, text in enumerate(["text", *texts])]
+    (tmp_path / "a.tsv").write_text("\n".join(lines) + "\n")
+    assert [piece.text for piece in read_file(tmp_path / "a.tsv", DataConfig())] == texts
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("corpus/a.txt", "elsewhere/b.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(f"This is {name}")
+    (tmp_path / "corpus/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "corpus")
+    assert len(documents(nb.prepare(config(tmp_path / "corpus", tokenizer="byte")))) == 2
+
+
+def test_a_folder_with_a_tasks_name_is_ambiguous(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("stories").mkdir()
+    Path("stories/a.txt").write_text("My own story, at some length.")
+    with pytest.raises(nb.NeurobenchError, match=r"write \./stories"):
+        nb.prepare(config("stories"))
+    for source in ("./stories", Path("stories")):
+        assert documents(nb.prepare(config(source, tokenizer="byte"))) == ["My own story, at some length."]
+    recall = nb.Config.load("quick", {"data.source": "recall", "data.documents": 20})
+    nb.create_run(recall, "recall")
+    assert nb.prepare(recall).layout.only_recalls
+
+
+def test_plain_text_is_prepared_without_the_table_libraries(text_file):
+    code = f"""import sys, neurobench as nb
+nb.prepare(nb.Config.load("quick", {{"data.source": {str(text_file)!r}, "data.val_fraction": 0.123}}))
+assert not {{"datasets", "pyarrow", "pandas", "huggingface_hub", "torch"}} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_folder_of_compressed_books_is_read_as_it_is():
+    folder = reference_file("corpora/gutenberg")
+    corpus = nb.prepare(config(folder, tokenizer="char"))
+    assert np.sum(corpus.tokens == corpus.tokenizer.boundary) == len(list(folder.iterdir()))
+    assert 0.05 < 1 - corpus.layout.split / len(corpus.tokens) < 0.15
 
 
 def test_a_text_file_is_the_same_with_a_mark_crlf_or_a_named_encoding(tmp_path):
@@ -119,12 +284,13 @@ def dataset(tmp_path):
 
 
 def test_parquet_and_datasets_with_a_subset_and_a_cap(dataset):
-    assert documents(nb.prepare(config(dataset / "sample-10BT"))) == DOCUMENTS
-    assert documents(nb.prepare(config(f"hf:{dataset}", subset="sample-10BT"))) == DOCUMENTS
+    whole = nb.prepare(config(dataset / "sample-10BT"))
+    assert sorted(documents(whole)) == sorted(DOCUMENTS)
+    assert nb.prepare(config(f"hf:{dataset}", subset="sample-10BT")).fingerprint == whole.fingerprint
     capped = nb.prepare(config(f"hf:{dataset}", subset="sample-10BT", max_tokens=300))
-    assert (len(capped.tokens), capped.layout.split) == (300, 270)
-    assert documents(capped)[:-1] == DOCUMENTS[: len(documents(capped)) - 1]
-    assert capped.layout.held_out_bytes == len(capped.tokenizer.decode(capped.tokens[270:].tolist()).encode())
+    assert (len(capped.tokens), capped.layout.split) == (300, 271)
+    assert all(any(text.startswith(read) for text in DOCUMENTS) for read in documents(capped))
+    assert capped.layout.held_out_bytes == len(capped.tokenizer.decode(capped.tokens[271:].tolist()).encode())
     with pytest.raises(nb.NeurobenchError, match="sample-1BT"):
         nb.prepare(config(f"hf:{dataset}", subset="sample-1BT"))
 
@@ -143,7 +309,7 @@ def test_presets_ask_datasets_for_their_corpus(dataset, monkeypatch, preset, nam
         return load(str(dataset), "sample-10BT", **options)
 
     monkeypatch.setattr(datasets, "load_dataset", local)
-    assert documents(nb.prepare(nb.Config.load(preset, {"model.context": 8}))) == DOCUMENTS
+    assert sorted(documents(nb.prepare(nb.Config.load(preset, {"model.context": 8})))) == sorted(DOCUMENTS)
     assert asked == {(name, subset, streamed)}
 
 
@@ -162,6 +328,16 @@ def test_presets_ask_datasets_for_their_corpus(dataset, monkeypatch, preset, nam
         ("a.csv", b"id,text\n1,one, two\n", "a.csv, line 2: 3 cells under a header of 2"),
         ("a.csv", b'id,text\n1,"never closed\n2,b\n', "check its quotes"),
         ("a.csv", b"id;body\n1;a\n", "no column is named 'text'.*body"),
+        ("a.csv", b"id,kind,body\n1,photo,an otter\n2,text,a tale\n", "no column is named 'text'.*body"),
+        ("a.csv", b"kind\nphoto\ntext\nphoto\n", "no column is named 'text'.*kind"),
+        ("a.json", b'[{"text": "a"}, {"text": ', "a.json, item 2: not one JSON object"),
+        ("a.json", b'[{"text": "a"}] [{"text": "b"}]', "has more after its JSON array"),
+        ("a.txt.gz", gzip.compress(b"words " * 99)[:-12], "a.txt.gz: .*ended"),
+        ("a.txt.gz", b"not gzip", "a.txt.gz: Not a gzipped file"),
+        ("a.txt.xz", b"not xz at all", "a.txt.xz: "),
+        ("a.txt.zst", b"not zstd", "a.txt.zst: "),
+        ("a.zip", b"PK\3\4", "is an archive; unpack it"),
+        ("a.arrow", b"not arrow", "a.arrow: "),
         ("a.parquet", b"not parquet", "a.parquet: .*[Pp]arquet"),
     ],
 )

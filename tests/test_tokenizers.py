@@ -2,7 +2,9 @@
 
 import functools
 import json
+import math
 import os
+import random
 import subprocess
 import sys
 from itertools import takewhile
@@ -11,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 import neurobench as nb
 from neurobench.chat import Speaker
+from neurobench.data.batches import held_out_batches
 from neurobench.data.tokenizer import Tokenizer, byte_tokenizer
 from neurobench.model.sampling import Sampling, sample
 
@@ -146,6 +150,54 @@ def test_text_round_trips_and_its_tokens_bytes_sum_to_its_length(file_of, kind, 
 def test_a_token_by_itself_keeps_the_space_that_starts_its_word(file_of, kind):
     ours, library = loaded(file_of(kind))
     assert ours.names(ids_of(library, "the"))[0].startswith(" ")
+
+
+def prepared(path, text, file):
+    path.write_text(text, encoding="utf-8")
+    return nb.prepare(nb.Config.load("quick", {"data.source": path, "data.tokenizer": file}), progress=False)
+
+
+@every_tokenizer
+@pytest.mark.parametrize(
+    "words",
+    [WORDS, ["the otter sleeps under the willow. "], ["水車", "a", "aa", "11"]],
+    ids=["mixed", "repeated", "spaceless"],
+)
+def test_a_long_text_gets_the_librarys_tokens_and_true_bytes_or_none(file_of, tmp_path, kind, words):
+    text = "the " * 99 + "".join(random.Random(0).choices(words, k=60_000 // len(words[0]))) + " the otter"
+    corpus, (_, library) = prepared(tmp_path / "a.txt", text, file_of(kind)), loaded(file_of(kind))
+    ids, split = ids_of(library, text), corpus.layout.split
+    assert corpus.tokens[1:].tolist() == ids
+    lossless = library.decode(ids) == text
+    held_out = len(text.encode()) - len(library.decode(ids[: split - 1]).encode())
+    assert corpus.layout.held_out_bytes == (held_out if lossless else None)
+    assert lossless or kind not in LOSSLESS
+
+
+HAN = " ".join(map(chr, random.Random(0).choices(range(0x4E00, 0x4E40), k=1500)))
+
+
+@pytest.mark.parametrize("kind", ["words", "t5", "bert"])
+def test_text_that_a_tokenizer_loses_earns_no_score(file_of, tiny, tmp_path, kind):
+    (tmp_path / "han.txt").write_text(HAN, encoding="utf-8")
+    cfg = tiny.override({"data.source": tmp_path / "han.txt", "data.tokenizer": file_of(kind), "train.steps": 2})
+    scores = nb.train(cfg, tmp_path / "run", progress=False).scores
+    assert scores["unknown_fraction"] > 0.4 and not scores.keys() & {"bits_per_byte", "accuracy", "perplexity"}
+
+
+def test_a_character_run_has_no_bits_per_byte_on_characters_that_it_lacks(finished, tmp_path):
+    (tmp_path / "han.txt").write_text(HAN, encoding="utf-8")
+    scores = nb.evaluate(finished, source=tmp_path / "han.txt")
+    assert scores["unknown_fraction"] > 0.4 and not scores.keys() & {"bits_per_byte", "accuracy", "perplexity"}
+
+
+def test_bits_per_byte_of_a_sample_are_those_of_its_own_bytes(tiny, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(random.Random(0).choices("a猫", k=8000)), encoding="utf-8")
+    cfg = tiny.override({"data.source": tmp_path / "a.txt", "train.steps": 2, "train.score_tokens": 64})
+    run = nb.train(cfg, tmp_path / "run", progress=False)
+    scored = torch.cat([batch.targets[batch.targets >= 0] for batch in held_out_batches(run.corpus(), cfg, 64)])
+    bits = run.scores["loss"] * len(scored) / math.log(2)
+    assert run.scores["bits_per_byte"] == pytest.approx(bits / len(run.tokenizer.decode(scored.tolist()).encode()))
 
 
 def test_a_tokenizer_is_found_by_its_folder_and_a_wrong_name_is_refused(file_of, tiny):

@@ -94,7 +94,6 @@ def test_the_final_scores_are_on_a_bounded_sample_and_can_be_stopped(tiny, finis
     assert (nb.Run(tmp_path).status, nb.Run(tmp_path).step) == ("interrupted", 12)
     sampled, whole = train(cfg, tmp_path).scores, finished.scores
     assert sampled["tokens"] == 320 and sampled["scored_fraction"] == 320 / whole["tokens"]
-    assert sampled["bits_per_byte"] / sampled["loss"] == pytest.approx(whole["bits_per_byte"] / whole["loss"])
     assert nb.evaluate(tmp_path, score_tokens=10**9) == whole
 
 

@@ -193,7 +193,8 @@ class Config:
 def _resolve(inherited: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     _refuse_unknown(overrides)
     if overrides.get("data.source", inherited.get("data.source")) != inherited.get("data.source"):
-        inherited = {key: value for key, value in inherited.items() if key not in ("data.subset", "data.revision")}
+        of_the_source = ("data.subset", "data.revision", "data.split")
+        inherited = {key: value for key, value in inherited.items() if key not in of_the_source}
     if "train.init_from" in overrides:
         inherited = {key: value for key, value in inherited.items() if key != "train.init_step"}
     optional = {key for key, role in _roles([*banks.values(), *attentions.values()]).items() if role.optional}

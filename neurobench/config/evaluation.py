@@ -25,7 +25,7 @@ _SERVES = {
     "trials": ["needle", "recall"],
     "seed": ["needle", "recall"],
 }
-_READING = {"encoding", "text_column", "subset", "revision", "max_tokens"}
+_READING = {"encoding", "text_column", "subset", "split", "revision", "max_tokens"}
 
 # %% ../../nbs/01_config/17_evaluation.ipynb #05e04b15
 class EvaluationSettings(Settings):
@@ -35,6 +35,7 @@ class EvaluationSettings(Settings):
     encoding: str | None = setting(None, "Encoding of `source`; default: the run's")
     text_column: str | None = setting(None, "Column of `source`; default: the run's")
     subset: str | None = setting(None, "Subset, if `source` is a Hugging Face dataset")
+    split: str | None = setting(None, "Only this split of `source`, such as `test`")
     revision: str | None = setting(None, "Commit or tag, if `source` is a Hugging Face dataset")
     max_tokens: int | None = setting(None, "Read only this many tokens of `source`", ge=2)
     include: list[str] = setting([*PARTS], f"`all`, `none`, or any of {', '.join(PARTS)}")

@@ -6,9 +6,12 @@
 __all__ = ['CHAT_TOKENS', 'chat_ids', 'framed', 'encode_conversations']
 
 # %% ../../nbs/06_data/06_conversations.ipynb #6ce87e77
+import logging
+import math
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +20,11 @@ from tqdm import tqdm
 
 from ..config.core import Config
 from .corpus import Layout, seal, token_dtype
-from .messages import ROLES, Message
+from .messages import ROLES, Conversation, read_conversations
+from .sources import Read, Source
+from .splits import sides, without_copies
 from .tokenizer import Tokenizer, make_tokenizer
+from ..errors import NeurobenchError
 
 # %% ../../nbs/06_data/06_conversations.ipynb #3b7c0e26
 CHAT_TOKENS = {name: f"<|chat:{name}|>" for name in (*ROLES, "end")}
@@ -31,19 +37,19 @@ def chat_ids(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def framed(
-    boundary: int, control: dict[str, int], turns: Iterable[tuple[str, list[int]]]
+    boundary: int, control: dict[str, int], turns: Iterable[tuple[str, list[int]]], learned: Sequence[bool] = ()
 ) -> tuple[list[int], list[bool]]:
-    """A conversation's ids, from the role and ids of each message, and which of them the assistant wrote."""
+    """A conversation's ids, from the role and ids of each message, and which of them lie in `learned` messages."""
     ids, written = [boundary], [False]
-    for role, content in turns:
+    for (role, content), counts in zip(turns, learned or repeat(False), strict=False):
         ids += [control[role], *content, control["end"]]
-        written += [False] + [role == "assistant"] * (len(content) + 1)
+        written += [False] + [counts] * (len(content) + 1)
     return ids, written
 
 # %% ../../nbs/06_data/06_conversations.ipynb #9781e953
-def _count(conversations: Iterable[list[Message]], limit: int | None) -> int:
+def _count(conversations: Iterable[Conversation], limit: int | None) -> int:
     count = size = 0
-    for messages in conversations:
+    for messages, _ in conversations:
         count, size = count + 1, size + 1 + sum(len(message.content.encode()) + 2 for message in messages)
         if limit and size >= limit:
             break
@@ -51,44 +57,80 @@ def _count(conversations: Iterable[list[Message]], limit: int | None) -> int:
 
 
 def _encoded(
-    conversations: Iterator[list[Message]], tokenizer: Tokenizer
-) -> Iterator[tuple[list[int], list[bool], int]]:
-    """Each conversation as `framed` gives it, with the bytes of the assistant's text."""
+    conversations: Iterator[Conversation], tokenizer: Tokenizer
+) -> Iterator[tuple[list[int], list[bool], Conversation]]:
+    """Each conversation as `framed` gives it."""
     control = chat_ids(tokenizer)
     while group := list(islice(conversations, 256)):
-        texts = [message.content for messages in group for message in messages]
+        texts = [message.content for messages, _ in group for message in messages]
         encodings = iter(tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False))
-        for messages in group:
-            size = sum(len(content.encode()) for role, content in messages if role == "assistant")
-            yield *framed(tokenizer.boundary, control, [(role, next(encodings).ids) for role, _ in messages]), size
+        for conversation in group:
+            turns = [(role, next(encodings).ids) for role, _ in conversation.messages]
+            yield *framed(tokenizer.boundary, control, turns, conversation.learned), conversation
+
+
+def _keeps_replies(conversation: Conversation, tokenizer: Tokenizer) -> bool:
+    texts = [message.content for message, learned in zip(*conversation, strict=True) if learned]
+    return tokenizer.keeps(texts, *tokenizer.encode_many(texts))
 
 # %% ../../nbs/06_data/06_conversations.ipynb #1d9633eb
 def encode_conversations(
-    read: Callable[[], Iterator[list[Message]]], cfg: Config, folder: Path, progress: bool = True
+    source: Source, cfg: Config, folder: Path, legacy: bool = False, progress: bool = True
 ) -> None:
-    """Make a corpus in `folder` of the conversations that `read` gives."""
-    data = cfg.data
+    """Make a corpus in `folder` of the conversations of `source`."""
+    data, cap = cfg.data, cfg.data.max_tokens or math.inf
 
-    def training(count: int) -> int:
-        return min(int((1 - data.val_fraction) * count), count - 1)
+    def of(read: Read) -> Iterator[Conversation]:
+        return read_conversations(read(), data, legacy)
+
+    def before_the_end(count: int) -> int:
+        return max(0, min(int((1 - data.val_fraction) * count), count - 1))
+
+    named = source.held_out and partial(of, source.held_out)
+    two_sides = None if legacy else sides(partial(of, source.training), named, data, folder)
+    count = 0 if two_sides else _count(of(source.training), data.max_tokens)
+
+    def parts() -> tuple[Iterator[Conversation], Iterator[Conversation]]:
+        return two_sides() if two_sides else (islice(stream := of(source.training), before_the_end(count)), stream)
 
     def texts() -> Iterator[str]:
-        return (message.content for messages in islice(read(), training(count)) for message in messages)
+        return (message.content for messages, _ in parts()[0] for message in messages)
 
-    count = _count(read(), data.max_tokens)
     tokenizer = make_tokenizer(data.tokenizer, texts(), cfg.model.vocab_size).extended(CHAT_TOKENS.values(), texts())
-    starts, sizes, marks = array("q", [0]), array("q"), folder / "counted.bin"
+    starts, lossless, marks = array("q", [0]), True, folder / "counted.bin"
+    rooms = [(1 - data.val_fraction) * cap if two_sides else cap, cap]
     with (folder / "tokens.bin").open("wb") as tokens, marks.open("wb") as counted:
-        for ids, written, size in tqdm(
-            _encoded(read(), tokenizer), "tokenizing", leave=False, delay=2, disable=not progress
+        for held, (part, room) in enumerate(zip(parts(), rooms, strict=True)):
+            first = len(starts) - 1
+            for ids, written, conversation in tqdm(
+                _encoded(part, tokenizer), "tokenizing", leave=False, delay=2, disable=not progress
+            ):
+                tokens.write(np.array(ids, token_dtype(tokenizer)).tobytes())
+                counted.write((np.array(written, np.int8) - 1).tobytes())
+                starts.append(starts[-1] + len(ids))
+                lossless = lossless and (not held or _keeps_replies(conversation, tokenizer))
+                if starts[-1] >= room:
+                    break
+    if len(starts) == 1:
+        raise NeurobenchError(f"data.source: every reply in {data.source} has a weight of 0")
+    if not two_sides:
+        first = before_the_end(len(starts) - 1)
+        if (
+            count > 1
+            and not (legacy or data.all_held_out)
+            and len(list(islice(without_copies(of(source.training)), 2))) == 1
         ):
-            tokens.write(np.array(ids, token_dtype(tokenizer)).tobytes())
-            counted.write((np.array(written, np.int8) - 1).tobytes())
-            starts.append(starts[-1] + len(ids))
-            sizes.append(size)
-            if data.max_tokens and starts[-1] >= data.max_tokens:
-                break
-    first, names = training(len(sizes)), {"counted": ["assistant"]}
-    layout = Layout(starts[first] + 1, sum(sizes[first:]), aligned=True, conversations=True, label_names=names)
-    seal(folder, tokenizer, layout, {"counted": np.memmap(marks, np.int8, "r")})
+            logging.getLogger("neurobench").warning(
+                "%s has one conversation, so what is held out is a copy", data.source
+            )
+    layout = Layout(
+        starts[first] + 1,
+        aligned=True,
+        conversations=True,
+        label_names={"counted": ["assistant"]},
+        longest=None if legacy else int(np.diff(starts).max()),
+        by_content=not legacy,
+        revision=source.revision,
+    )
+    seal(folder, tokenizer, layout, {"counted": np.memmap(marks, np.int8, "r")}, lossless)
     marks.unlink()

@@ -9,12 +9,13 @@ __all__ = ['Layout', 'token_dtype', 'seal', 'add_digests', 'Corpus']
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.decoders import ByteLevel, Fuse
 
 from .tokenizer import Tokenizer
 from ..errors import NeurobenchError, reading
@@ -26,12 +27,16 @@ class Layout:
     """What is known of a corpus besides its tokens."""
 
     split: int  # index of the first held-out token
-    held_out_bytes: int | None  # length of the held-out text in UTF-8; None if it is not text
+    held_out_bytes: int | None = None  # length of the held-out text in UTF-8; None if its tokens do not give it back
     aligned: bool = False  # sequences should start where documents do
     only_recalls: bool = False  # no other token counts in the loss
     conversations: bool = False  # nothing crosses from one document to the next, and only the label `counted` counts
     recall_chance: float | None = None  # loss of a uniform guess at a recall
     label_names: Mapping[str, list[str]] = field(default_factory=dict)  # what each label's values stand for
+    unknown_fraction: float = 0.0  # of the held-out tokens, those that stand for text which the tokenizer cannot write
+    longest: int | None = None  # tokens in the longest conversation
+    by_content: bool = False  # documents are not in random order, so any that are held out are drawn by their content
+    revision: str | None = None  # the commit of a data set on the Hub
 
 
 def token_dtype(tokenizer: Tokenizer) -> type[np.unsignedinteger[Any]]:
@@ -58,28 +63,53 @@ def _check(file: Path, stamp: Mapping[str, Any]) -> None:
 def _write_record(folder: Path, tokenizer: Tokenizer, layout: Layout, expected: str | None = None) -> None:
     names = ["tokens.bin", "tokenizer.json", *(f"{name}.npy" for name in layout.label_names)]
     files = {name: _stamp(folder / name) for name in names}
-    fingerprint = digest([files["tokens.bin"]["sha256"], layout.split, layout.aligned, tokenizer.backend.get_vocab()])
+    shown = [files["tokens.bin"]["sha256"], layout.split, layout.aligned, tokenizer.backend.get_vocab()]
+    fingerprint = digest([*shown, files["counted.npy"]["sha256"]] if layout.longest else shown)
     if expected not in (None, fingerprint):
         raise NeurobenchError(f"{folder}: is not as it was written")
     record = {"layout": asdict(layout), "fingerprint": fingerprint, "size": files["tokens.bin"]["size"]}
     write_json(folder / "corpus.json", record | {"files": files})
 
+# %% ../../nbs/06_data/04_corpus.ipynb #a82662be
+def _measured(folder: Path, tokenizer: Tokenizer, layout: Layout, lossless: bool) -> Layout:
+    tokens = np.memmap(folder / "tokens.bin", token_dtype(tokenizer), "r")
+    labels = np.load(folder / "counted.npy", mmap_mode="r") if layout.conversations else None
+    size = unknown = total = 0
+    for start in range(layout.split, len(tokens), 1 << 20):
+        block = np.asarray(tokens[start - 1 : start + (1 << 20)])
+        counted = slice(None) if labels is None else labels[start : start + (1 << 20)] >= 0
+        ids, previous = block[1:][counted], block[:-1][counted]
+        size += tokenizer.text_bytes(ids, previous) if lossless else 0
+        unknown += int(np.sum(ids == tokenizer.lost))
+        total += len(ids)
+    return replace(layout, held_out_bytes=size or None, unknown_fraction=unknown / max(total, 1))
 
-def seal(folder: Path, tokenizer: Tokenizer, layout: Layout, labels: Mapping[str, NDArray[Any]] | None = None) -> None:
+
+def seal(
+    folder: Path,
+    tokenizer: Tokenizer,
+    layout: Layout,
+    labels: Mapping[str, NDArray[Any]] | None = None,
+    lossless: bool = False,
+) -> None:
     """Make a corpus of `folder`, which holds `tokens.bin`."""
     (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
     for name, values in (labels or {}).items():
         np.save(folder / f"{name}.npy", values)
-    _write_record(folder, tokenizer, layout)
+    _write_record(folder, tokenizer, _measured(folder, tokenizer, layout, lossless))
 
 # %% ../../nbs/06_data/04_corpus.ipynb #a632fad1
 def add_digests(folder: Path) -> None:
     """Bring the record of such a corpus up to date; any other folder is left as it is."""
-    with suppress(NeurobenchError, OSError, KeyError, TypeError):
+    with suppress(ValueError, OSError, LookupError, TypeError):
         record = read_json(folder / "corpus.json")
         layout = Layout(**record["layout"])
         if "files" not in record and not layout.label_names:
-            _write_record(folder, Tokenizer.load(folder / "tokenizer.json"), layout, record["fingerprint"])
+            tokenizer = Tokenizer.load(folder / "tokenizer.json")
+            plain = tokenizer.backend.normalizer is None and isinstance(tokenizer.backend.decoder, ByteLevel | Fuse)
+            layout = _measured(folder, tokenizer, layout, plain)
+            layout = replace(layout, held_out_bytes=None) if layout.unknown_fraction else layout
+            _write_record(folder, tokenizer, layout, record["fingerprint"])
 
 # %% ../../nbs/06_data/04_corpus.ipynb #2e8644e0
 class Corpus:

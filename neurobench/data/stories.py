@@ -71,11 +71,14 @@ def story(rng: random.Random) -> tuple[str, NDArray[np.int8]]:
     return text, np.repeat(np.array(rows, np.int8), lengths, axis=0)
 
 # %% ../../nbs/06_data/07_stories.ipynb #8c5fffd4
-def write_stories(cfg: Config, folder: Path) -> None:
+def write_stories(cfg: Config, folder: Path, legacy: bool = False) -> None:
     """Make the `stories` corpus in `folder`."""
     rng = random.Random(0)
-    texts, by_character = zip(*(story(rng) for _ in range(cfg.data.documents)), strict=True)
-    training = min(max(1, int((1 - cfg.data.val_fraction) * len(texts))), len(texts) - 1)
+    stories = [story(rng) for _ in range(cfg.data.documents)]
+    training = min(max(1, int((1 - cfg.data.val_fraction) * len(stories))), len(stories) - 1)
+    learned = set() if legacy else {text for text, _ in stories[:training]}
+    stories[training:] = [each for each in stories[training:] if each[0] not in learned]
+    texts, by_character = zip(*stories, strict=True)
     tokenizer = make_tokenizer(cfg.data.tokenizer, texts[:training], cfg.model.vocab_size)
     ids, by_token = [], []
     for encoding, labels in zip(
@@ -87,6 +90,7 @@ def write_stories(cfg: Config, folder: Path) -> None:
         ids.append([tokenizer.boundary, *encoding.ids])
         by_token += [np.full((1, len(LABEL_NAMES)), -1, np.int8), rows]
     np.concatenate(ids).astype(token_dtype(tokenizer)).tofile(folder / "tokens.bin")
-    split, held_out_bytes = sum(map(len, ids[:training])) + 1, sum(map(len, texts[training:]))
-    layout = Layout(split, held_out_bytes, aligned=True, recall_chance=CHANCE, label_names=LABEL_NAMES)
-    seal(folder, tokenizer, layout, dict(zip(LABEL_NAMES, np.concatenate(by_token).T, strict=True)))
+    layout = Layout(sum(map(len, ids[:training])) + 1, aligned=True, recall_chance=CHANCE, label_names=LABEL_NAMES)
+    held_out = list(texts[training:])
+    lossless = tokenizer.keeps(held_out, *tokenizer.encode_many(held_out))
+    seal(folder, tokenizer, layout, dict(zip(LABEL_NAMES, np.concatenate(by_token).T, strict=True)), lossless)

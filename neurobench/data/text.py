@@ -6,12 +6,12 @@
 __all__ = ['encode_text']
 
 # %% ../../nbs/06_data/05_text.ipynb #4787ac0c
-import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,9 @@ from tqdm import tqdm
 
 from ..config.core import Config
 from .corpus import Layout, seal, token_dtype
-from .formats import Piece
-from .sources import Source
+from .formats import Piece, text_pieces
+from .sources import Read, Source
+from .splits import sides, without_copies
 from .tokenizer import Tokenizer, make_tokenizer
 from ..errors import NeurobenchError
 
@@ -52,78 +53,136 @@ def _cut(pieces: Iterable[Piece], at: int) -> Iterator[Piece | None]:
         yield piece
     yield from stream
 
-# %% ../../nbs/06_data/05_text.ipynb #ae825117
-def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    group: list[Piece] = []
-    characters = 0
+# %% ../../nbs/06_data/05_text.ipynb #9a3f3fb1
+class _Chunk(NamedTuple):
+    text: str
+    starts_document: bool
+    first: int = 0  # its tokens are those from here
+    stop: int | None = None  # to here
+
+
+def _finished(chunk: _Chunk, cut: int | None, tokenizer: Tokenizer) -> list[_Chunk | None]:
+    """`chunk`; or its two sides round a None, if the split falls at its character `cut`."""
+    if cut is None:
+        return [chunk]
+    offsets = tokenizer.backend.encode(chunk.text, add_special_tokens=False).offsets
+    at = next((index for index, (start, _) in enumerate(offsets) if start >= cut), len(offsets))
+    return [chunk._replace(stop=at), None, _Chunk(chunk.text, False, at)]
+
+
+def _chunks(pieces: Iterable[Piece | None], tokenizer: Tokenizer) -> Iterator[_Chunk | None]:
+    """`pieces`, joined where a cut would show. A None among them moves on to the next edge of a token."""
+    chunk, cut, reach = None, None, tokenizer.reach
     for piece in pieces:
-        group.append(piece)
-        if (characters := characters + len(piece.text) + 100) > 1 << 20:
+        if piece is None:
+            if chunk is None:
+                yield None
+            else:
+                cut = len(chunk.text)
+        elif chunk is None or piece.starts_document:
+            yield from _finished(chunk, cut, tokenizer) if chunk else ()
+            chunk, cut = _Chunk(piece.text, piece.starts_document), None
+        else:
+            size, before = len(chunk.text), chunk.text[-reach:].lstrip()
+            between_words = piece.text[0].isspace() and not chunk.text[-1].isspace()
+            first = (
+                tokenizer.tokens_before(before, piece.text[:reach])
+                if size > (15_000 if between_words else 1 << 19)
+                else None
+            )
+            if first is None and size < 1 << 20:
+                chunk = chunk._replace(text=chunk.text + piece.text)
+            else:
+                yield from _finished(chunk, cut, tokenizer)
+                chunk, cut = _Chunk(piece.text if first is None else before + piece.text, False, first or 0), None
+    yield from _finished(chunk, cut, tokenizer) if chunk else ()
+
+# %% ../../nbs/06_data/05_text.ipynb #ae825117
+def _groups(chunks: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+    group: list[_Chunk] = []
+    characters = 0
+    for chunk in chunks:
+        group.append(chunk)
+        if (characters := characters + len(chunk.text) + 100) > 1 << 20:
             yield group
             group, characters = [], 0
-    yield group
+    if group:
+        yield group
 
 
-def _ids(group: list[Piece], tokenizer: Tokenizer) -> tuple[NDArray[Any], int]:
-    """The ids of some pieces, and the bytes of their text."""
-    texts = [piece.text for piece in group]
+def _ids(group: list[_Chunk], tokenizer: Tokenizer, check: bool) -> tuple[NDArray[Any], bool]:
+    """The ids of some chunks, and whether a check found them lossless."""
+    texts = [chunk.text for chunk in group]
     ids, lengths = tokenizer.encode_many(texts)
-    starts = (np.cumsum(lengths) - lengths)[[piece.starts_document for piece in group]]
-    return np.insert(ids, starts, tokenizer.boundary).astype(token_dtype(tokenizer)), len("".join(texts).encode())
+    lossless = check and tokenizer.keeps(texts, ids, lengths)
+    boundary, parts = np.array([tokenizer.boundary], ids.dtype), []
+    for chunk, end, length in zip(group, np.cumsum(lengths).tolist(), lengths.tolist(), strict=True):
+        own = ids[end - length + chunk.first : end if chunk.stop is None else end - length + chunk.stop]
+        parts += [boundary, own] if chunk.starts_document else [own]
+    return np.concatenate(parts).astype(token_dtype(tokenizer)), lossless
 
 
-def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[NDArray[Any], int]]:
-    with ThreadPoolExecutor(1) as pool:
-        started = (pool.submit(_ids, group, tokenizer) for group in _groups(pieces))
+def _encode(chunks: Iterable[_Chunk], tokenizer: Tokenizer, check: bool) -> Iterator[tuple[NDArray[Any], bool]]:
+    with ThreadPoolExecutor(2) as pool:  # one collects its ids while the cores work for the other
+        started = (pool.submit(_ids, group, tokenizer, check) for group in _groups(chunks))
         for group, _following in pairwise(chain(started, [None])):
             if group:
                 yield group.result()
 
 # %% ../../nbs/06_data/05_text.ipynb #9afe1520
-def _append(pieces: Iterable[Piece], tokenizer: Tokenizer, path: Path, room: int | None, bar: tqdm) -> tuple[int, int]:
-    """Add the tokens of `pieces` to the file, at most `room` of them; returns their number and the bytes read."""
-    tokens = text_bytes = unknown = 0
+def _append(
+    chunks: Iterable[_Chunk | None], room: int | None, check: bool, tokenizer: Tokenizer, path: Path, bar: tqdm
+) -> tuple[int, bool]:
+    """Add the tokens of `chunks` to the file, at most `room` of them; returns their number and the check's result."""
+    tokens, lossless = 0, True
     with path.open("ab") as file:
-        for ids, size in _encode(pieces, tokenizer):
+        for ids, kept in _encode(filter(None, chunks), tokenizer, check):
             ids = ids if room is None else ids[: room - tokens]
             file.write(ids.tobytes())
-            tokens, text_bytes, unknown = (
-                tokens + len(ids),
-                text_bytes + size,
-                unknown + np.sum(ids == tokenizer.unknown),
-            )
-            bar.update(size if room is None else len(ids))
+            tokens += len(ids)
+            lossless = lossless and kept
+            bar.update(len(ids))
             if tokens == room:
                 break
-    if unknown:
-        logging.getLogger("neurobench").warning("%d characters are new to the tokenizer, and count as unknown", unknown)
-    return tokens, text_bytes
+    return tokens, lossless
 
 # %% ../../nbs/06_data/05_text.ipynb #cc6d68bd
-def encode_text(source: Source, cfg: Config, folder: Path, progress: bool = True) -> None:
+def encode_text(source: Source, cfg: Config, folder: Path, legacy: bool = False, progress: bool = True) -> None:
     """Make a corpus in `folder` of the text of `source`."""
-    data = cfg.data
-    size = _measure(source.read(), data.max_tokens, progress)
-    if size == 0:
-        raise NeurobenchError(f"data.source: {data.source} is empty; it holds no text")
-    cap = data.max_tokens if data.max_tokens and size > data.max_tokens else None
-    at = int((1 - data.val_fraction) * (cap or size))
-    training_text = (piece.text for piece in iter(_cut(source.read(), at).__next__, None))
-    tokenizer = make_tokenizer(data.tokenizer, training_text, cfg.model.vocab_size)
+    data, cap = cfg.data, cfg.data.max_tokens
 
-    stream, path = _cut(source.read(), at), folder / "tokens.bin"
-    with tqdm(
-        desc="tokenizing",
-        total=cap or size,
-        unit="" if cap else "B",
-        unit_scale=True,
-        leave=False,
-        disable=not progress,
-    ) as bar:
-        split, _ = _append(iter(stream.__next__, None), tokenizer, path, cap, bar)
-        rest, held_out_bytes = _append(filter(None, stream), tokenizer, path, cap and cap - split, bar)
-    if cap:
-        split = max(split, int((1 - data.val_fraction) * (split + rest)))
-        held_out = np.memmap(path, token_dtype(tokenizer), "r")[split:]
-        held_out_bytes = sum(len(text.encode()) for text in tokenizer.stream(map(int, held_out)))
-    seal(folder, tokenizer, Layout(max(split, 1), held_out_bytes))
+    def pieces_of(read: Read) -> Iterator[Piece]:
+        return text_pieces(read(), data)
+
+    def whole() -> Iterator[Piece]:
+        pieces = pieces_of(source.training)
+        return pieces if legacy or data.all_held_out else without_copies(pieces)
+
+    named = source.held_out and partial(pieces_of, source.held_out)
+    two_sides = None if legacy else sides(partial(pieces_of, source.training), named, data, folder)
+    if two_sides:
+        learned_from = two_sides()[0]
+    else:
+        size = _measure(whole(), cap, progress)
+        cap = cap if cap and size > cap else None
+        at = int((1 - data.val_fraction) * (cap or size))
+        learned_from = iter(_cut(whole(), at).__next__, None)
+    tokenizer = make_tokenizer(data.tokenizer, (piece.text for piece in learned_from), cfg.model.vocab_size)
+
+    with tqdm(desc="tokenizing", total=cap, unit=" tokens", unit_scale=True, leave=False, disable=not progress) as bar:
+        append = partial(_append, tokenizer=tokenizer, path=folder / "tokens.bin", bar=bar)
+        if two_sides:
+            training, held_out = (_chunks(side, tokenizer) for side in two_sides())
+            room = cap and max(2, round(data.val_fraction * cap))
+            split, _ = append(training, cap and room and max(1, cap - room), False)
+            rest, lossless = append(held_out, room, True)
+            split += 1  # the boundary before the first held-out document is given, not predicted
+        else:
+            cut = _cut(whole(), at)
+            stream = (piece and _Chunk(*piece) for piece in cut) if legacy else _chunks(cut, tokenizer)
+            split, _ = append(iter(stream.__next__, None), cap, False)
+            rest, lossless = append(stream, cap and cap - split, True)
+            split = max(split, int((1 - data.val_fraction) * (split + rest)) if cap else 1)
+    if not (folder / "tokens.bin").stat().st_size:
+        raise NeurobenchError(f"data.source: {data.source} is empty; it holds no text")
+    seal(folder, tokenizer, Layout(split, by_content=not legacy, revision=source.revision), lossless=lossless)

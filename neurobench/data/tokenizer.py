@@ -12,6 +12,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from difflib import get_close_matches
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -161,18 +162,37 @@ class Tokenizer:
             ids.fromlist(encoding.ids)
         return np.asarray(ids), np.fromiter(map(len, encodings), np.int64)
 
+    @cached_property
+    def reach(self) -> int:
+        """How many characters on either side of a space can decide whether a token ends there."""
+        return 32 if self.backend.pre_tokenizer else 32 + 4 * max(map(len, self.backend.get_vocab()))
+
+    def tokens_before(self, before: str, after: str) -> int | None:
+        """The number of tokens of `before`, if they stay as they are when `after` follows; else None."""
+        alone, together = (self.backend.encode(text, add_special_tokens=False).ids for text in (before, before + after))
+        return len(alone) if together[: len(alone)] == alone else None
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))
 
-    def decode_many(self, ids: NDArray[Any], lengths: NDArray[Any]) -> list[str]:
-        """The texts of what `encode_many` returns."""
-        flat, edges = ids.tolist(), [0, *np.cumsum(lengths).tolist()]
-        return self.backend.decode_batch([flat[start:stop] for start, stop in pairwise(edges)])
+    def keeps(self, texts: list[str], ids: NDArray[Any], lengths: NDArray[Any]) -> bool:
+        """Whether the `ids` and `lengths` of `encode_many` give back `texts`, and `text_bytes` is true of them."""
+        if self._by_code_point is not None:
+            return self.unknown not in ids
+        edges, previous = np.append(0, np.cumsum(lengths)), np.roll(ids, 1)
+        previous[edges[:-1][lengths > 0]] = self.boundary
+        if self.text_bytes(ids, previous) != len("".join(texts).encode()):
+            return False
+        if self.backend.normalizer is None and isinstance(self.backend.decoder, decoders.ByteLevel):
+            return self.lost is None or self.lost not in ids  # bytes can be dropped or added, but not changed
+        flat = ids.tolist()
+        return texts == self.backend.decode_batch([flat[start:stop] for start, stop in pairwise(edges.tolist())])
 
     def names(self, ids: Iterable[int]) -> list[str]:
         """Each token by itself, as it reads within a text; control tokens too."""
         texts = self.backend.decode_batch([[self.plain, token] for token in ids], skip_special_tokens=False)
-        return [text.removeprefix(self.decode([self.plain])) for text in texts]
+        start = self.decode([self.plain])
+        return [text.removeprefix(start) for text in texts]
 
     def labels(self, ids: Iterable[int]) -> list[str]:
         """What each token of a sequence adds to its text, and the names of control tokens, for plots."""
@@ -249,6 +269,7 @@ def char_tokenizer(texts: Iterable[str]) -> Tokenizer:
     return Tokenizer(backend)
 
 # %% ../../nbs/06_data/03_tokenizer.ipynb #7921f4e5
+_KINDS = ("bpe", "char", "byte")
 _BPE_SAMPLE = 50_000_000
 
 
@@ -274,14 +295,14 @@ def hub_bars(progress: bool, *libraries: Any) -> Iterator[None]:
 
 def tokenizer_file(kind: str, progress: bool = True) -> Path | None:
     """The file that `data.tokenizer` names, or None for a built-in kind."""
-    if kind in ("bpe", "char", "byte"):
+    if kind in _KINDS:
         return None
     path = Path(kind).expanduser()
     path = path / "tokenizer.json" if path.is_dir() else path
     if path.is_file():
         return path
     problem = f"data.tokenizer: {kind!r} is not bpe, char, byte or the path of a tokenizer.json"
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json" or get_close_matches(kind.lower(), _KINDS):
         raise NeurobenchError(problem)
     from huggingface_hub import hf_hub_download
 

@@ -92,8 +92,7 @@ class Evaluation:
         scores = scores_from(self._sums, corpus)
         if stored and not self.run.code.behaviour:
             self.run.require_same_loss(scores)
-        unknown = float((corpus.tokens[corpus.layout.split :] == corpus.tokenizer.unknown).mean())
-        return scores | ({"unknown_fraction": unknown} if unknown else {})
+        return scores
 
     @property
     def calibration(self) -> pd.DataFrame:

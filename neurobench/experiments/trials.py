@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from ..config.core import Config
 from ..config.spreading import Spreading
-from ..data.cache import reopen
+from ..data.cache import redrawn_corpus, reopen
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError
 from .pool import Pool
@@ -42,13 +42,18 @@ from ..trainer.run import Run
 
 # %% ../../nbs/10_experiments/08_trials.ipynb #9b5ab66f
 def tuning_corpus(corpus: Corpus, context: int) -> Corpus:
-    """`corpus` without its held-out part, and with the end of the rest held out in its place."""
+    """`corpus` without its held-out part, and with some of the rest held out in its place."""
     end = corpus.layout.split
     split = end - max(1, min(len(corpus.tokens) - end, end // 5))
-    if corpus.layout.aligned:
+    drawn = redrawn_corpus(corpus, end - split) if corpus.layout.by_content else None
+    if drawn:
+        split = drawn.layout.split
+    elif corpus.layout.aligned:
         split = int(np.flatnonzero(corpus.tokens[:split] == corpus.tokenizer.boundary)[-1]) + 1
     if split <= context:
         raise NeurobenchError(f"data.source: its {end - 1} training tokens are too few to hold some out for tuning")
+    if drawn:
+        return drawn
     tuning = copy.copy(corpus)
     tuning.tokens, tuning.fingerprint = corpus.tokens[:end], digest([corpus.fingerprint, split])
     tuning.layout = replace(corpus.layout, split=split, held_out_bytes=None)

@@ -21,6 +21,7 @@ from typing import Any
 
 from ..config.arms import seed_list, tuning_seed
 from ..config.core import Config
+from ..config.data import NEWER_THAN_FORMAT_1
 from ..config.machine import machine
 from ..config.searching import Searching
 from ..config.spaces import Space, stages
@@ -68,7 +69,8 @@ def _described(
     if isinstance(scorer, Corpus):
         sources["data"] = scorer.fingerprint
     else:
-        sources |= {"data": digest(cfg.data.flat()), "objective": _objective_digest(scorer, first_format)}
+        data = {key: value for key, value in cfg.data.flat().items() if value or key not in NEWER_THAN_FORMAT_1}
+        sources |= {"data": digest(data), "objective": _objective_digest(scorer, first_format)}
     formats = {"format_version": FORMAT_VERSION, "first_format": first_format}
     search = {"config": cfg.record(), "stages": ranges, "options": options.model_dump()}
     return formats | search | {"sources": sources, "code": asdict(code_of(cfg))}
@@ -230,7 +232,7 @@ def tune(
     begun = out is not None and Path(out, "progress.jsonl").expanduser().exists()
     first_format = Search(out).first_format if out and begun else FORMAT_VERSION
     cfg = cfg.as_in_format(first_format)
-    scorer = objective or prepare(cfg, progress=progress)
+    scorer = objective or prepare(cfg, progress=progress, legacy=first_format == 1)
     record = _described(cfg, spaces, settings, scorer, first_format)
     folder = machine().runs / f"tune-{_name(record)[:8]}" if out is None else Path(out).expanduser()
     if rank():

@@ -59,7 +59,7 @@ def token_scores(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 # %% ../../nbs/07_trainer/08_held_out.ipynb #f66f79d9
 BINS = 15
-_ENDS, _RECALLS = BINS, BINS + 1
+_ENDS, _RECALLS, _BYTES = BINS, BINS + 1, BINS + 2
 
 
 def held_out_sums(
@@ -71,8 +71,8 @@ def held_out_sums(
     progress: bool = False,
     check_stop: Callable[[], None] = lambda: None,
 ) -> Tensor:
-    """The `token_scores` summed in each bin of confidence, then over the ends of replies, then over the recalls."""
-    sums = torch.zeros(BINS + 2, 4, dtype=torch.float64)
+    """The `token_scores` summed by bin of confidence, over the ends of replies and over the recalls; then bytes."""
+    sums = torch.zeros(BINS + 3, 4, dtype=torch.float64)
     end = chat_ids(corpus.tokenizer)["end"] if corpus.layout.conversations else IGNORE
     total = int(held_out_sequences(corpus, cfg, max_tokens)[..., 1].sum())
 
@@ -85,6 +85,10 @@ def held_out_sums(
             counted = batch.targets != IGNORE
             targets = batch.targets[counted]
             rows = token_scores(hidden[counted], model.head_weight, targets.to(model.device))
+            if corpus.layout.unknown_fraction:
+                rows[targets == corpus.tokenizer.lost, 3] = 0
+            if corpus.layout.held_out_bytes:
+                sums[_BYTES, 0] += corpus.tokenizer.text_bytes(targets.numpy(), batch.ids[counted].numpy())
             bins = (rows[:, 2].nan_to_num() * BINS).long().clamp(max=BINS - 1)
             sums.index_add_(0, bins.where(targets != end, _ENDS), rows)
             if "recall" in corpus.labels:
@@ -110,8 +114,12 @@ def scores_from(sums: Tensor, corpus: Corpus) -> dict[str, float]:
     scores |= {"ece": (bins[:, 2] - bins[:, 3]).abs().sum() / answers, "tokens": tokens}
     if (fraction := tokens / _counted_tokens(corpus)) < 1:
         scores["scored_fraction"] = fraction
-    if corpus.layout.held_out_bytes:
-        scores["bits_per_byte"] = nats / fraction / math.log(2) / corpus.layout.held_out_bytes
+    if text_bytes := sums[_BYTES, 0]:
+        scores["bits_per_byte"] = nats / math.log(2) / text_bytes
+    if unknown := corpus.layout.unknown_fraction:
+        scores["unknown_fraction"] = torch.tensor(unknown, dtype=torch.float64)
+    if unknown > 0.01:
+        del scores["perplexity"], scores["accuracy"]
     if recalls:
         scores |= {"recall_loss": recall_nats / recalls, "recall_accuracy": recalled / recalls}
     chance = {"recall_chance": corpus.layout.recall_chance} if corpus.layout.recall_chance else {}

@@ -25,7 +25,7 @@ from tqdm import tqdm
 from ..config.core import Config
 from ..config.machine import machine
 from ..data.batches import TrainingBatches
-from ..data.cache import prepare
+from ..data.cache import prepare, record_learned
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError
 from ..kernels.backends import backend_for
@@ -87,6 +87,7 @@ def _circumstances(learner: Learner, corpus: Corpus) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "processes": learner.world.size,
         "corpus": corpus.path.name,
+        **({"revision": corpus.layout.revision} if corpus.layout.revision else {}),
     }
 
 # %% ../../nbs/07_trainer/14_loop.ipynb #73124a00
@@ -205,6 +206,7 @@ def fit(cfg: Config, path: Path, progress: bool = True, corpus: Corpus | None = 
     extra_loggers(cfg.train)
     cfg = _with_folders_defaults(cfg, path)
     origin = origin_of(cfg, path)
+    own_record = corpus is None or origin is not None  # a study's runs would each hold the same one
     corpus = corpus or prepare(cfg, out=path, progress=progress)
     world = join_world(cfg.train.device)
     identity = identify(cfg, corpus, origin)
@@ -228,6 +230,8 @@ def fit(cfg: Config, path: Path, progress: bool = True, corpus: Corpus | None = 
         stop = stack.enter_context(deferred_stop())
         if run:
             run.begin(_circumstances(learner, corpus))
+            if own_record:
+                record_learned(path, corpus, origin)
             if cause := why_unsaved(cfg, identity.code):
                 logging.getLogger("neurobench").warning("%s; to open %s again, define the bank first", cause, path)
         _save(learner, run)

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import load_file
 
-from ..data.cache import TASKS, prepare, reopen
+from ..config.data import ALL_HELD_OUT
+from ..data.cache import TASKS, prepare, reopen, require_whole_conversations
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..errors import NeurobenchError
@@ -99,11 +100,13 @@ class Run(RunFolder):
     def corpus(self, source: str | Path | None = None, *, progress: bool = True, **data: Any) -> Corpus:
         """The corpus that the run was trained on; or another `source`, all held out, in the run's tokens."""
         if source is not None:
-            whole = {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": 1 - 1e-15} | data
+            whole: dict[str, Any] = {} if source in TASKS else {"split": None}
+            whole |= {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": ALL_HELD_OUT} | data
             cfg = self.config.override({"data": whole, "train.init_from": None})
             corpus = prepare(cfg, for_training=False, progress=progress)
             if not self.tokenizer.extends(corpus.tokenizer):
                 raise NeurobenchError(f"{source} needs tokens that {self.path} lacks (for chat, or a task's symbols)")
+            require_whole_conversations(corpus, cfg)
             return corpus
         provenance = self.provenance
         corpus = reopen(provenance["starts"][-1]["corpus"], self.config, self.path, progress)
