@@ -92,8 +92,8 @@ def test_the_loss_counts_id_0_and_ignores_only_minus_100(precision):
     ("shapes", "message"),
     [
         ([(2, 3), (2, 3)], "batch, time, channels"),
-        ([(2, 3, 4), (2, 3, 5)], "not \\(2, 3, 4\\)"),
-        ([(2, 3, 4), (2, 3, 4), (3, 4)], "initial state"),
+        ([(2, 3, 4), (2, 3, 5)], "decay \\(2, 3, 4\\)"),
+        ([(2, 3, 4), (2, 3, 4), (3, 4)], "initial must have"),
     ],
 )
 def test_wrong_shapes_are_named(shapes, message):

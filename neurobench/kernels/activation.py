@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import as_rows, eager_rust, empty, implementation
+from .backends import FirstOrder, as_rows, empty, implementation, kernel
 from .noise import draw_seed, dropout
 
 # %% ../../nbs/02_kernels/06_activation.ipynb #e97bff2a
@@ -31,7 +31,7 @@ def activation_equations(
     )
 
 # %% ../../nbs/02_kernels/06_activation.ipynb #3146d660
-class _Activation(torch.autograd.Function):
+class _Activation(FirstOrder):
     @staticmethod
     def forward(ctx: Any, projected: Tensor, parts: int, probability: float) -> Tensor:
         ctx.options = (parts, probability, draw_seed(probability, projected))
@@ -48,8 +48,15 @@ class _Activation(torch.autograd.Function):
         return to_projected, None, None
 
 
+def _fused(backend: str, *arguments: Any) -> Tensor | None:
+    return _Activation.apply(*arguments) if backend == "rust" and not torch.compiler.is_compiling() else None
+
+
+@kernel(
+    _fused,
+    projected="... width",
+    rules={"parts is 1, 2 or 3, and divides the width": lambda parts, width, **_: 0 < parts < 4 and width % parts == 0},
+)
 def activate(projected: Tensor, parts: int, probability: float = 0.0) -> Tensor:
     """`activation_equations`, then dropout."""
-    if eager_rust(projected):
-        return _Activation.apply(projected, parts, probability)
     return dropout(activation_equations(projected, parts), probability)

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import NeurobenchError
-from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .backends import empty, implementation, kernel, operator, rows_contiguous
 from .noise import draw_seed, dropout
 from .recurrence import scan, starting_state, state_dtype
 
@@ -50,7 +49,7 @@ def bank_equations(
 # %% ../../nbs/02_kernels/03_bank.ipynb #fd24a9a2
 def forget_at(reset: Tensor | None, decay: Tensor) -> Tensor:
     """`decay`, zero wherever the (batch, time) mask `reset` is set."""
-    return decay if reset is None else torch.where(reset[..., None], 0.0, decay)
+    return decay if reset is None else torch.where(reset[..., None].bool(), 0.0, decay)
 
 # %% ../../nbs/02_kernels/03_bank.ipynb #7934bd7f
 def _forward_outputs(backend: str, projected: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,6 +121,29 @@ bank_backward.register_fake(_backward_outputs)
 bank_forward.register_autograd(_backward, setup_context=_save)
 
 # %% ../../nbs/02_kernels/03_bank.ipynb #f3ee5506
+def _fused(
+    backend: str,
+    projected: Tensor,
+    parameters: Tensor,
+    initial: Tensor | None,
+    reset: Tensor | None,
+    probability: float,
+) -> tuple[Tensor, Tensor]:
+    start = starting_state(initial, projected, projected.shape[3])
+    reset = projected.new_zeros(projected.shape[:2], dtype=torch.bool) if reset is None else reset.bool().contiguous()
+    seed = draw_seed(probability, projected)
+    hidden, _, last = bank_forward(backend, projected, parameters.float(), reset, probability, seed, start)
+    return hidden, last
+
+
+@kernel(
+    _fused,
+    projected="batch time parts neurons",
+    parameters="3 neurons",
+    initial="batch neurons",
+    reset="batch time",
+    rules={"projected needs a token or more, and 3 or 4 parts": lambda time, parts, **_: time and parts in (3, 4)},
+)
 def neuron_bank(
     projected: Tensor,  # (batch, time, 3 or 4, neurons): raw, gate, modulation and, if selective, delta
     parameters: Tensor,  # (3, neurons): rate, state_weight, delta_bias
@@ -130,19 +152,9 @@ def neuron_bank(
     probability: float = 0.0,  # of dropout on the output
 ) -> tuple[Tensor, Tensor]:
     """The neurons' output (batch, time, neurons) and their last state (batch, neurons); differentiable."""
-    if projected.ndim != 4 or projected.shape[2] not in (3, 4) or parameters.shape != (3, projected.shape[3]):
-        shapes = f"{tuple(projected.shape)} and {tuple(parameters.shape)}"
-        raise NeurobenchError(f"neuron_bank takes (batch, time, 3 or 4, neurons) and (3, neurons), not {shapes}")
-    if reset is not None and reset.shape != projected.shape[:2]:
-        raise NeurobenchError(f"reset must be (batch, time) = {tuple(projected.shape[:2])}, not {tuple(reset.shape)}")
-    start, backend = starting_state(initial, projected, projected.shape[3]), backend_for(projected)
-    if backend == "reference":
-        hidden, states = bank_equations(projected, parameters, lambda a, u: scan(forget_at(reset, a), u, start))
-        return dropout(hidden, probability), states[:, -1]
-    reset = projected.new_zeros(projected.shape[:2], dtype=torch.bool) if reset is None else reset.bool().contiguous()
-    seed = draw_seed(probability, projected)
-    hidden, _, last = bank_forward(backend, projected, parameters.float(), reset, probability, seed, start)
-    return hidden, last
+    start = starting_state(initial, projected, projected.shape[3])
+    hidden, states = bank_equations(projected, parameters, lambda a, u: scan(forget_at(reset, a), u, start))
+    return dropout(hidden, probability), states[:, -1]
 
 # %% ../../nbs/02_kernels/03_bank.ipynb #dc7bced6
 def rust_gates(

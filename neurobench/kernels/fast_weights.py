@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import eager_rust, implementation, rows_contiguous
+from .backends import FirstOrder, implementation, kernel, one_type, rows_contiguous
 from .recurrence import scan, state_dtype
 
 # %% ../../nbs/02_kernels/18_fast_weights.ipynb #6fb19916
@@ -66,7 +66,7 @@ def _recurrent(*stream: Tensor) -> tuple[Tensor, Tensor]:
     return read, last
 
 
-class _Recurrent(torch.autograd.Function):
+class _Recurrent(FirstOrder):
     @staticmethod
     def forward(ctx: Any, *stream: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*stream)
@@ -81,6 +81,35 @@ class _Recurrent(torch.autograd.Function):
         return *grads, to_decay.sum(), None, None, None
 
 # %% ../../nbs/02_kernels/18_fast_weights.ipynb #7924337e
+def _starting_store(store: Tensor | None, query: Tensor, value: Tensor) -> Tensor:
+    return query.new_zeros(len(query), query.shape[2], value.shape[2]) if store is None else store.detach()
+
+
+def _fused(
+    backend: str, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, store: Tensor | None, *masks: Any
+) -> tuple[Tensor, Tensor] | None:
+    store = _starting_store(store, query, value)
+    taken = all(tensor.dtype in (torch.float32, torch.float16) for tensor in (query, key, log_decay, store))
+    if backend != "rust" or torch.compiler.is_compiling() or not (taken and one_type(query, key, value)):
+        return None
+    fills = zip(masks, (False, True), strict=True)
+    flags = [torch.full(query.shape[:2], fill) if mask is None else mask for mask, fill in fills]
+    stream = (*map(rows_contiguous, (query, key, value)), log_decay.view(()), rows_contiguous(store), *flags)
+    read, store = (_Recurrent.apply if torch.is_grad_enabled() else _recurrent)(*stream)
+    return read, store.detach()
+
+
+@kernel(
+    _fused,
+    value="batch time units",
+    query="batch time rank",
+    key="batch time rank",
+    log_decay="...",
+    store="batch rank units",
+    reset="bool: batch time",
+    active="bool: batch time",
+    rules={"log_decay must be one number": lambda log_decay, **_: log_decay in ((), (1,))},
+)
 def read_and_write(
     query: Tensor,  # (batch, time, rank)
     key: Tensor,
@@ -91,14 +120,6 @@ def read_and_write(
     active: Tensor | None = None,  # (batch, time), false for a token that neither writes nor ages the store
 ) -> tuple[Tensor, Tensor]:
     """What each token reads, (batch, time, units), and the store after the last."""
-    store = query.new_zeros(len(query), query.shape[2], value.shape[2]) if store is None else store.detach()
-    if eager_rust(value):
-        flags = [
-            torch.full(query.shape[:2], fill) if flag is None else flag
-            for flag, fill in ((reset, False), (active, True))
-        ]
-        stream = (*map(rows_contiguous, (query, key, value)), log_decay.view(()), rows_contiguous(store), *flags)
-        read, store = (_Recurrent.apply if torch.is_grad_enabled() else _recurrent)(*stream)
-    else:
-        read, store = _chunked(query, key, value, log_decay, store, Chunks.of(query, reset, active))
+    store = _starting_store(store, query, value)
+    read, store = _chunked(query, key, value, log_decay, store, Chunks.of(query, reset, active))
     return read, store.detach()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .backends import Indices, empty, implementation, kernel, operator, rows_contiguous
 from .products import product, weight_gradient
 from .routing import is_narrow
 
@@ -76,8 +76,20 @@ grouped_outer.register_fake(lambda grad, rows, weights, *_: empty(weights.shape,
 grouped_product.register_autograd(_backward, setup_context=_save)
 
 # %% ../../nbs/02_kernels/20_grouped.ipynb #0708af84
+def _fused(backend: str, rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor | None:
+    if weights.dtype not in (torch.float32, rows.dtype):
+        return None
+    return grouped_product(rows, rows_contiguous(weights), offsets.long(), backend)
+
+
+@kernel(
+    _fused,
+    rows="pairs inputs",
+    weights="slots outputs inputs",
+    offsets="int: bounds",
+    rules={"offsets has one entry more than there are slots": lambda bounds, slots, **_: bounds == slots + 1},
+    indices=Indices("offsets", "pairs", extra=1),
+)
 def grouped(rows: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     """Each group of `rows` times the transpose of its slot's matrix; `offsets` are those of `sort_tokens`."""
-    if (backend := backend_for(rows)) == "reference":
-        return reference_product(rows, weights, offsets)
-    return grouped_product(rows, weights, offsets, backend)
+    return reference_product(rows, weights, offsets)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .backends import empty, implementation, kernel, operator, rows_contiguous
 from .recurrence import state_dtype
 
 # %% ../../nbs/02_kernels/17_latch.ipynb #50045bb5
@@ -80,6 +80,15 @@ def latch_forward(
 latch_forward.register_fake(_outputs)
 
 # %% ../../nbs/02_kernels/17_latch.ipynb #8c7330c7
+def _fused(backend: str, latch: Latch, output: Tensor, tokens: Tensor, state: Tensor, watched: bool, edits: Any) -> Any:
+    return None if edits else latch_forward(output, tokens, state, watched, list(latch[:3]), latch.bistable, backend)
+
+
+@kernel(_fused, output="batch time units", tokens="batch time 4", state="batch 4 units")
+def _levels(latch: Latch, output: Tensor, tokens: Tensor, state: Tensor, watched: bool, edits: Any) -> Any:
+    return reference_levels(latch, output, tokens, state, edits or {})
+
+
 def consolidation_gain(
     latch: Latch,
     output: Tensor,  # (batch, time, units)
@@ -96,8 +105,5 @@ def consolidation_gain(
     flags = [torch.full_like(scale, fill) if flag is None else flag for flag, fill in ((reset, 0), (active, 1))]
     tokens = torch.stack([column.to(dtype) for column in (scale, key_size.detach(), *flags)], 2)
     state = _at_rest(output).expand(len(output), 4, output.shape[2]) if state is None else state.to(dtype)
-    if edits or (backend := backend_for(output)) == "reference":
-        gain, state, record = reference_levels(latch, output, tokens, state, edits or {})
-    else:
-        gain, state, record = latch_forward(output, tokens, state, watched, list(latch[:3]), latch.bistable, backend)
+    gain, state, record = _levels(latch, output, tokens, state.detach(), watched, edits)
     return gain, state, dict(zip(LEVELS, record.unbind(2), strict=True)) if watched else {}

@@ -6,13 +6,14 @@
 __all__ = ['IGNORE', 'summed_loss']
 
 # %% ../../nbs/02_kernels/08_loss.ipynb #c57a97f5
+from math import prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import eager_rust, implementation
+from .backends import FirstOrder, Indices, implementation, kernel, one_type
 from .products import linear, product, weight_gradient
 from .recurrence import state_dtype
 
@@ -21,7 +22,7 @@ IGNORE = -100
 _BLOCK = 2**23  # logits at a time
 
 
-class _BlockwiseLoss(torch.autograd.Function):
+class _BlockwiseLoss(FirstOrder):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         losses, to_hidden, to_weight = hidden.new_empty(len(hidden), dtype=torch.float32), [], None
@@ -41,11 +42,24 @@ class _BlockwiseLoss(torch.autograd.Function):
         return to_hidden * grad, to_weight * grad, None
 
 # %% ../../nbs/02_kernels/08_loss.ipynb #8d17870f
+def _fused(backend: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor | None:
+    if backend != "rust" or torch.compiler.is_compiling() or not (torch.is_grad_enabled() and one_type(hidden, weight)):
+        return None
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
+    return _BlockwiseLoss.apply(hidden.flatten(0, -2).to(dtype), weight.to(dtype), targets.flatten().long())
+
+
+@kernel(
+    _fused,
+    hidden="... tokens width",
+    weight="vocabulary width",
+    targets="int: ...",
+    rules={"each token needs one target": lambda hidden, targets, **_: prod(hidden[:-1]) == prod(targets)},
+    indices=Indices("targets", "vocabulary", ignored=IGNORE),
+)
 def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The cross-entropy of `hidden @ weight.T` against `targets`, summed over the counted tokens."""
-    hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if not (eager_rust(hidden) and torch.is_grad_enabled()):
-        logits = linear(hidden, weight)
-        return F.cross_entropy(logits.to(state_dtype(logits)), targets, ignore_index=IGNORE, reduction="sum")
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
-    return _BlockwiseLoss.apply(hidden.to(dtype), weight.to(dtype), targets.long())
+    logits = linear(hidden.flatten(0, -2), weight)
+    return F.cross_entropy(
+        logits.to(state_dtype(logits)), targets.flatten().long(), ignore_index=IGNORE, reduction="sum"
+    )

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import as_rows, backend_for, empty, implementation, operator
+from .backends import as_rows, empty, implementation, kernel, operator
 
 # %% ../../nbs/02_kernels/02_dropout.ipynb #8124ad97
 def draw_seed(probability: float, like: Tensor) -> Tensor:
@@ -39,13 +39,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 drop_out.register_fake(lambda x, *_: empty(x.shape, x))
-drop_out.register_autograd(_backward, setup_context=_save)
+drop_out.register_autograd(_backward, setup_context=_save, differentiable=True)
 
 # %% ../../nbs/02_kernels/02_dropout.ipynb #8feae48a
+def _fused(backend: str, x: Tensor, probability: float) -> Tensor | None:
+    return drop_out(x, probability, draw_seed(probability, x)) if backend == "rust" and x.ndim else None
+
+
+@kernel(_fused, x="...")
+def _dropout(x: Tensor, probability: float) -> Tensor:
+    return F.dropout(x, probability)
+
+
 def dropout(x: Tensor, probability: float) -> Tensor:
     """Zero each element with `probability`, and scale the others to keep the mean."""
-    if probability == 0:
-        return x
-    if backend_for(x) == "rust":
-        return drop_out(x, probability, draw_seed(probability, x))
-    return F.dropout(x, probability)
+    return _dropout(x, probability) if probability else x

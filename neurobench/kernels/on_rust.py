@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from ..errors import NeurobenchError
 from .tape import run_kernel
 
 # %% ../../nbs/02_kernels/21_on_rust.ipynb #7b7952b1
@@ -30,7 +31,12 @@ def _array(value: Any) -> Any:
 def _bind(kernel: Callable[..., None], outputs: int) -> Callable[..., None]:
     def call(*arguments: Any) -> None:
         widened = [value.float() if getattr(value, "dtype", None) is torch.float16 else value for value in arguments]
-        run_kernel(partial(kernel, *map(_array, widened), torch.get_num_threads()))
+        try:
+            run_kernel(partial(kernel, *map(_array, widened), torch.get_num_threads()))
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # PyO3 does not export the class
+                raise
+            raise NeurobenchError(f"the Rust kernel {kernel.__name__} cannot take these arguments: {error}") from None
         for output, written in zip(arguments[-outputs:], widened[-outputs:], strict=True):
             if written is not output:
                 output.copy_(written)

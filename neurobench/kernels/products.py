@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backends import eager_rust, implementation, rows_contiguous
+from .backends import FirstOrder, implementation, kernel, rows_contiguous
 
 # %% ../../nbs/02_kernels/04_products.ipynb #8f4c73ca
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -23,8 +23,7 @@ def _plain_floats(x: Tensor, weight: Tensor) -> bool:
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    large = x.numel() >= 32 * x.shape[-1] and x.numel() * len(weight) >= 2**21
-    return _ONEDNN and large and _plain_floats(x, weight)
+    return _ONEDNN and x.numel() >= 32 * x.shape[-1] and x.numel() * len(weight) >= 2**21 and _plain_floats(x, weight)
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -49,7 +48,7 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return result if narrow is grad else _transposed(result)
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(FirstOrder):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -62,13 +61,20 @@ class _Linear(torch.autograd.Function):
         return product(grad, weight.T) if for_x else None, to_weight
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` with no bias."""
-    if not torch.is_grad_enabled() and x.numel() == x.shape[-1] and _plain_floats(x, weight) and eager_rust(x):
+def _fused(backend: str, x: Tensor, weight: Tensor) -> Tensor | None:
+    if backend != "rust" or torch.compiler.is_compiling():
+        return None
+    if not torch.is_grad_enabled() and x.numel() == x.shape[-1] and _plain_floats(x, weight):
         output = x.new_empty(*x.shape[:-1], len(weight))
         implementation("rust").one_row(x.reshape(-1).contiguous(), rows_contiguous(weight), output.view(-1))
         return output
-    return _Linear.apply(x, weight) if _suits_onednn(x, weight) and eager_rust(x) else F.linear(x, weight)
+    return _Linear.apply(x, weight) if _suits_onednn(x, weight) else None
+
+
+@kernel(_fused, weight="outputs inputs", x="... inputs")
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` with no bias."""
+    return F.linear(x, weight)
 
 
 class Linear(nn.Linear):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import NeurobenchError
-from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .backends import empty, implementation, kernel, operator, rows_contiguous
 
 # %% ../../nbs/02_kernels/01_scan.ipynb #7f424543
 def sequential_scan(decay: Tensor, update: Tensor, initial: Tensor) -> Tensor:
@@ -94,20 +94,31 @@ def starting_state(initial: Tensor | None, like: Tensor, channels: int) -> Tenso
     return initial.to(state_dtype(like))
 
 
+def _fused(backend: str, decay: Tensor, update: Tensor, initial: Tensor | None) -> Tensor:
+    return scan_forward(decay.expand_as(update), update, starting_state(initial, update, update.shape[2]), backend)
+
+
+def _broadcasts(decay: tuple[int, ...], update: tuple[int, ...], **_: Any) -> bool:
+    return len(decay) <= 3 and all(size in (1, full) for size, full in zip(decay[::-1], update[::-1], strict=False))
+
+
+@kernel(
+    _fused,
+    update="batch time channels",
+    decay="...",
+    initial="batch channels",
+    rules={"decay must broadcast to update": _broadcasts},
+)
+def _scan(decay: Tensor, update: Tensor, initial: Tensor | None) -> Tensor:
+    initial = starting_state(initial, update, update.shape[2])
+    decay, update = decay.expand_as(update).to(initial.dtype), update.to(initial.dtype)
+    return reference_scan(decay, update, initial) if update.numel() else update
+
+
 def scan(decay: Tensor, update: Tensor, initial: Tensor | None = None) -> Tensor:
     """Every state of `s[t] = decay[t] * s[t-1] + update[t]`; differentiable.
 
     `update` is (batch, time, channels), `decay` broadcasts to it, and `initial` is (batch, channels).
     """
-    fits = all(size in (1, full) for size, full in zip(decay.shape[::-1], update.shape[::-1], strict=False))
-    if update.ndim != 3 or decay.ndim > 3 or not fits:
-        shapes = f"{tuple(decay.shape)} and {tuple(update.shape)}"
-        raise NeurobenchError(f"scan takes decay and update of shape (batch, time, channels), not {shapes}")
     dtype = torch.promote_types(decay.dtype, update.dtype)
-    decay, update = decay.to(dtype).expand_as(update), update.to(dtype)
-    initial, backend = starting_state(initial, update, update.shape[2]), backend_for(update)
-    if update.numel() == 0:
-        return update.to(initial.dtype)
-    if backend == "reference":
-        return reference_scan(decay.to(initial.dtype), update.to(initial.dtype), initial)
-    return scan_forward(decay, update, initial, backend)
+    return _scan(decay.to(dtype), update.to(dtype), initial)

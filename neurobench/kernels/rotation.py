@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import as_rows, eager_rust, implementation
+from .backends import FirstOrder, as_rows, implementation, kernel
 
 # %% ../../nbs/02_kernels/07_rotation.ipynb #10f47255
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def _turned(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: float)
     return output
 
 
-class _Rotation(torch.autograd.Function):
+class _Rotation(FirstOrder):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, *turn: Any) -> Tensor:
         ctx.turn = turn[:3]
@@ -39,10 +39,26 @@ class _Rotation(torch.autograd.Function):
         return _turned(grad, *ctx.turn, direction=-1), None, None, None, None  # type: ignore[misc]
 
 
+def _fused(backend: str, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> Sequence[Tensor] | None:
+    constants = cos.dtype == sin.dtype == torch.float32 and not (cos.requires_grad or sin.requires_grad)
+    if backend != "rust" or torch.compiler.is_compiling() or not constants or sum(heads) != qkv.shape[2]:
+        return None
+    turn = _Rotation.apply if torch.is_grad_enabled() else _turned
+    return turn(qkv, cos, sin, heads[0] + heads[1], 1).split(heads, 2)
+
+
+@kernel(
+    _fused,
+    qkv="batch time all_heads head_dim",
+    cos="batch|1 time 1 head_dim",
+    sin="batch|1 time 1 head_dim",
+    rules={"head_dim is even, and cos and sin alike": lambda head_dim, cos, sin, **_: head_dim % 2 == 0 and cos == sin},
+)
+def _rotated_parts(qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+    query, key, value = qkv.split(heads, 2)
+    return rotate(query, cos, sin), rotate(key, cos, sin), value
+
+
 def rotated_parts(qkv: Tensor, heads: list[int], rotation: tuple[Tensor, Tensor] | None) -> Sequence[Tensor]:
     """The queries, keys and values of (batch, time, all heads, head_dim), the first two turned."""
-    if rotation is not None and eager_rust(qkv):
-        turn = _Rotation.apply if torch.is_grad_enabled() else _turned
-        return turn(qkv, *rotation, heads[0] + heads[1], 1).split(heads, 2)
-    query, key, value = qkv.split(heads, 2)
-    return (query, key, value) if rotation is None else (rotate(query, *rotation), rotate(key, *rotation), value)
+    return qkv.split(heads, 2) if rotation is None else _rotated_parts(qkv, heads, *rotation)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import backend_for, empty, implementation, operator, rows_contiguous
+from .backends import backend_for, empty, implementation, kernel, operator, rows_contiguous
 
 # %% ../../nbs/02_kernels/19_routing.ipynb #9d124707
 @operator
@@ -28,11 +28,13 @@ route_choose.register_fake(lambda logits, _: empty(logits.shape, logits, torch.b
 
 
 @torch.no_grad()
+@kernel(
+    lambda backend, logits, count: route_choose(logits.float(), count) if backend == "rust" else None,
+    logits="tokens slots",
+    rules={"count cannot be negative": lambda count, **_: count >= 0},
+)
 def choose(logits: Tensor, count: int) -> Tensor:
     """Marks the `count` highest in each row of (tokens, slots)."""
-
-    if backend_for(logits) == "rust":
-        return route_choose(logits.float(), count)
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
     return torch.zeros_like(logits, dtype=torch.bool).scatter(1, best, True) & (logits != -torch.inf)
 
@@ -143,16 +145,18 @@ def _token_of(plan: Plan) -> Tensor:
     return plan.source.clamp(min=0) // plan.place.shape[1]
 
 
+def _fused(move: operator, backend: str, values: Tensor, gates: Tensor, plan: Plan) -> Tensor | None:
+    return move(values, gates.float(), plan.place, plan.source) if backend == "rust" else None
+
+
+@kernel(partial(_fused, route_spread), tokens="count width", gates="count slots")
 def spread(tokens: Tensor, gates: Tensor, plan: Plan) -> Tensor:
     """(tokens, width) in expert order, each row times its entry of the (tokens, slots) `gates`."""
-    if backend_for(tokens) == "rust":
-        return route_spread(tokens, gates.float(), plan.place, plan.source)
     return (tokens.index_select(0, _token_of(plan)) * of_rows(gates, plan)[:, None]).to(tokens.dtype)
 
 
+@kernel(partial(_fused, route_collect), rows="pairs width", gates="count slots")
 def collect(rows: Tensor, gates: Tensor, plan: Plan) -> Tensor:
     """For each token, the sum of its rows times their `gates`."""
-    if backend_for(rows) == "rust":
-        return route_collect(rows, gates.float(), plan.place, plan.source)
     weighted = rows * of_rows(gates, plan)[:, None]
     return weighted.new_zeros(len(gates), rows.shape[1]).index_add(0, _token_of(plan), weighted).to(rows.dtype)

@@ -63,6 +63,12 @@ def _same_backend() -> tuple[AbstractContextManager[Any], AbstractContextManager
     return nullcontext(), backends.use(backends.requested())
 
 
+def _can_recompute(blocks: nn.Module) -> bool:
+    """Whether backward can run `blocks` again: not under a transform, nor on weights lent by `functional_call`."""
+    plain = torch.is_grad_enabled() and not backends.transformed()
+    return plain and all(isinstance(weight, nn.Parameter) for weight in blocks.parameters())
+
+
 def _checkpointed(block: nn.Module, x: Tensor, state: State, span: Span) -> Output:
     options: dict[str, Any] = {} if torch.compiler.is_compiling() else {"context_fn": _same_backend}
     return checkpoint(block, x, state, span, use_reentrant=False, **options)
@@ -116,9 +122,9 @@ class LanguageModel(nn.Module):
 
     def _through_blocks(self, x: Tensor, state: State, span: Span) -> Output:
         shape, outputs = self.shape, {}
-        if shape.reversible and shape.rebuild_activations and torch.is_grad_enabled() and not tapped(self):
+        if shape.reversible and shape.rebuild_activations and _can_recompute(self.blocks) and not tapped(self):
             return without_activations(self.blocks, x, state, span)
-        recompute = shape.gradient_checkpointing and torch.is_grad_enabled()
+        recompute = shape.gradient_checkpointing and _can_recompute(self.blocks)
         for layer, block in enumerate(self.blocks):
             run, path = partial(_checkpointed, block) if recompute else block, f"blocks.{layer}"
             outputs[path] = run(x, within(path, state), span)

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from ..config.core import Config
@@ -81,8 +80,10 @@ def _unsaved(branch: Branch, x: Tensor, keep_state: bool) -> Output:
     return Output(hidden.detach(), *({name: value.detach() for name, value in (part or {}).items()} for part in parts))
 
 # %% ../../nbs/05_model/01_reversible.ipynb #4d84ed2e
-class _Rebuilt(torch.autograd.Function):
+class _Rebuilt(backends.FirstOrder):
     """Ties outputs that were computed without a graph to the inputs and parameters behind them."""
+
+    way_on = f"set model.rebuild_activations=false, and {backends.FirstOrder.way_on}"
 
     @staticmethod
     def forward(ctx: Any, tape: list[Any], results: list[Tensor], streams: Tensor, *weights: Tensor) -> Any:
@@ -91,7 +92,6 @@ class _Rebuilt(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, to_streams: Tensor, *to_losses: Tensor) -> Any:
         (a, b), (to_a, to_b) = ctx.saved_tensors[0].detach(), to_streams
         remaining, to_weights = list(to_losses), dict[Tensor, Tensor]()
