@@ -1436,6 +1436,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'neurobench/experiments/worker.py'),
                                                'neurobench.experiments.worker._received': ( '10_experiments/worker.html#_received',
                                                                                             'neurobench/experiments/worker.py'),
+                                               'neurobench.experiments.worker._require_code': ( '10_experiments/worker.html#_require_code',
+                                                                                                'neurobench/experiments/worker.py'),
                                                'neurobench.experiments.worker.perform': ( '10_experiments/worker.html#perform',
                                                                                           'neurobench/experiments/worker.py'),
                                                'neurobench.experiments.worker.work': ( '10_experiments/worker.html#work',

@@ -53,7 +53,7 @@ def _sizes(sizes: Any) -> dict[str, dict[str, Any]]:
     return {str(name): flatten(size or {}) for name, size in given.items()}
 
 # %% ../../nbs/01_config/05_arms.ipynb #7d092e58
-SHAPE_TOKENS = ("data.", "model.vocab_size", "train.seed", "train.init_from")
+SHAPE_TOKENS = ("data.", "model.vocab_size", "train.seed", "train.init_from", "train.init_step", "train.score_tokens")
 _SHAPE_BATCHES = (*SHAPE_TOKENS, "model.context", "train.batch_size", "train.grad_accum", "train.carry_state")
 
 
@@ -64,7 +64,9 @@ def _varied(cfg: Config, overrides: Mapping[str, Any], fixed: tuple[str, ...], w
         raise NeurobenchError(f"{what}: {error}") from None
     for key, value in varied.flat().items():
         if key.startswith(fixed) and value != base.get(key):
-            raise NeurobenchError(f"{what}: {key} would give it other batches; set it for all arms")
+            raise NeurobenchError(
+                f"{what}: {key} would give it other batches, weights or held-out tokens; set it for all arms"
+            )
     return varied
 
 # %% ../../nbs/01_config/05_arms.ipynb #96b29f4c

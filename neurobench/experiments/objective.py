@@ -61,7 +61,9 @@ class Objective:
             return Task(key, self.scorer, cfg)
         cfg = shortened(cfg, options.extrapolate) if options.extrapolate and not final else cfg
         label = ("winner" if values else "defaults") if final else options.fitness
-        return self.trials.task(label, cfg, self.scorer, tuning=not final, costs=options.fitness == "composite")
+        costs = options.fitness == "composite"
+        like = None if final or costs else self.cfg  # those open their models, which goes by their own code
+        return self.trials.task(label, cfg, self.scorer, tuning=not final, costs=costs, like=like)
 
     def _scored(self, values: Values, outcome: Outcome, final: bool) -> dict[str, Any]:
         scores = dict(outcome.get("scores", {"fitness": None}))

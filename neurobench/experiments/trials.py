@@ -71,7 +71,16 @@ def speed(run: RunFolder) -> float:
     return statistics.median([row["tokens_per_second"] for row in run.rows()] or [float("nan")])
 
 
-def trial(cfg: Config, folder: str, name: str, corpus: str, tuning: bool, costs: bool, processes: int) -> Outcome:
+def trial(
+    cfg: Config,
+    folder: str,
+    name: str,
+    corpus: str,
+    tuning: bool,
+    costs: bool,
+    processes: int,
+    code: dict[str, Any] | None,
+) -> Outcome:
     """Train `cfg` in `folder / name`."""
     if not Path(folder).is_dir():
         raise NeurobenchError(f"{folder}: a rank cannot see it; machines need a shared folder, at the same path")
@@ -80,7 +89,14 @@ def trial(cfg: Config, folder: str, name: str, corpus: str, tuning: bool, costs:
         launch(cfg, path, processes, progress=False)
     else:
         data = reopen(corpus, cfg, progress=False)
-        fit(cfg, path, False, tuning_corpus(data, cfg.model.context) if tuning else data)
+        fit(
+            cfg,
+            path,
+            False,
+            tuning_corpus(data, cfg.model.context) if tuning else data,
+            True,
+            Code(**code) if code else None,
+        )
     if (run := Run(path)).status != "finished":
         return {"status": run.status}
     curve = [[row["step"], row["val_loss"]] for row in run.rows() if "val_loss" in row]
@@ -124,19 +140,30 @@ class Trials:
             logging.getLogger("neurobench").warning("training again, because %s", reason)
 
     def task(
-        self, label: str, cfg: Config, corpus: Corpus, tuning: bool, costs: bool = False, processes: int = 1
+        self,
+        label: str,
+        cfg: Config,
+        corpus: Corpus,
+        tuning: bool,
+        costs: bool = False,
+        processes: int = 1,
+        like: Config | None = None,
     ) -> Task:
-        """The task of training `cfg`: for tuning, or to be kept in a folder, whose path from here is the task's key."""
+        """The task of training `cfg`: for tuning, or to be kept in a folder, whose path from here is the task's key.
+
+        Its code is that of `like`, if that is given.
+        """
         cfg = _as_trial(cfg, corpus, tuning)
         data = tuning_corpus(corpus, cfg.model.context) if tuning else corpus
-        code = self._code(cfg, elsewhere=bool(self.pool.workers) or processes > 1)
+        code = self._code(like or cfg, elsewhere=bool(self.pool.workers) or processes > 1)
         identity = identify(cfg, data, origin_of(cfg), code)
         path, reason = find_run(self.folder / "scratch" if tuning else self.folder, label, identity)
         self._say_why(reason)
         name = path.relative_to(self.folder).as_posix()
         place = {"folder": str(self.folder), "name": name, "corpus": corpus.path.name}
-        arguments = place | {"tuning": tuning, "costs": costs, "processes": processes}
-        return Task(f"{label}-{identity.name}" if tuning else name, trial, cfg, arguments, code)
+        arguments: dict[str, Any] = place | {"tuning": tuning, "costs": costs, "processes": processes}
+        arguments["code"] = asdict(code) if tuning else None
+        return Task(f"{label}-{identity.name}" if tuning else name, trial, cfg, arguments, code, like)
 
     def outcome(self, task: Task) -> Outcome | None:
         """The latest outcome of `task` under its present code."""

@@ -20,6 +20,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from ..config.core import Config
@@ -40,6 +41,7 @@ class Task:
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
     code: Code | None = None  # of the config's model, if the task uses it
+    measured_on: Config | None = None  # if not on `config` itself
 
     def message(self) -> dict[str, Any]:
         return {
@@ -47,7 +49,7 @@ class Task:
             "config": self.config.record(),
             "plugin": bank_source(self.config),
             "arguments": self.arguments,
-            "code": self.code and asdict(self.code),
+            "expected": self.code and {"code": asdict(self.code), "on": (self.measured_on or self.config).record()},
         }
 
 # %% ../../nbs/10_experiments/04_worker.ipynb #782548ca
@@ -73,6 +75,14 @@ def perform(task: Task) -> Outcome:
     return outcome | {"seconds": time.perf_counter() - started}
 
 # %% ../../nbs/10_experiments/04_worker.ipynb #fe1ffcbd
+@lru_cache(1)
+def _require_code(expected: str) -> None:
+    from neurobench.trainer.behaviour import code_of, require_same_code  # other tasks may need no torch
+
+    given = json.loads(expected)
+    require_same_code(code_of(Config.stored(given["on"])), Code(**given["code"]))
+
+
 def _received(message: Mapping[str, Any], loaded: dict[str, str]) -> Task:
     bank, source = message["config"]["model"]["bank"], message["plugin"]
     if source and loaded.get(bank) != source:
@@ -80,10 +90,8 @@ def _received(message: Mapping[str, Any], loaded: dict[str, str]) -> Task:
         loaded.clear()  # a plugin may register other banks again too
         loaded[bank] = source
     config = Config.stored(message["config"]).override({})
-    if message["code"]:
-        from neurobench.trainer.behaviour import code_of, require_same_code  # other tasks may need no torch
-
-        require_same_code(code_of(config), Code(**message["code"]))
+    if message["expected"]:
+        _require_code(json.dumps(message["expected"]))
     return Task("", pkgutil.resolve_name(message["function"]), config, message["arguments"])
 
 

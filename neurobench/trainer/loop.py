@@ -201,15 +201,25 @@ def _require_agreement(identity: Identity, world: World) -> None:
         raise NeurobenchError("the processes were given different settings, data or plugins")
 
 # %% ../../nbs/07_trainer/14_loop.ipynb #40f89354
-def fit(cfg: Config, path: Path, progress: bool = True, corpus: Corpus | None = None, learn: bool = True) -> bool:
-    """Take the run at `path` as far as it goes. Under torchrun every process calls this; true for the leader."""
+def fit(
+    cfg: Config,
+    path: Path,
+    progress: bool = True,
+    corpus: Corpus | None = None,
+    learn: bool = True,
+    code: Code | None = None,
+) -> bool:
+    """Take the run at `path` as far as it goes. Under torchrun every process calls this; true for the leader.
+
+    A run that will not be kept may be told its `code`, which is then not measured.
+    """
     extra_loggers(cfg.train)
     cfg = _with_folders_defaults(cfg, path)
     origin = origin_of(cfg, path)
     own_record = corpus is None or origin is not None  # a study's runs would each hold the same one
     corpus = corpus or prepare(cfg, out=path, progress=progress)
     world = join_world(cfg.train.device)
-    identity = identify(cfg, corpus, origin)
+    identity = identify(cfg, corpus, origin, code)
     cfg = identity.config
     _require_agreement(identity, world)
     with ExitStack() as stack:
@@ -232,7 +242,7 @@ def fit(cfg: Config, path: Path, progress: bool = True, corpus: Corpus | None = 
             run.begin(_circumstances(learner, corpus))
             if own_record:
                 record_learned(path, corpus, origin)
-            if cause := why_unsaved(cfg, identity.code):
+            if not code and (cause := why_unsaved(cfg, identity.code)):
                 logging.getLogger("neurobench").warning("%s; to open %s again, define the bank first", cause, path)
         _save(learner, run)
         if learn:
