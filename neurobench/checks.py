@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SMALL', 'CONTRACTS', 'perturbed_model', 'ContractError', 'causal', 'independent', 'resets', 'streams', 'pure',
-           'bounded', 'checkpoints', 'backends_agree', 'knobs_act', 'check_bank']
+           'bounded', 'edits_act', 'checkpoints', 'backends_agree', 'learns', 'knobs_act', 'check_bank']
 
 # %% ../nbs/14_interface/00_checks.ipynb #e5c14a6c
 import copy
@@ -18,6 +18,7 @@ from torch import Tensor
 from .config.core import Config
 from .errors import NeurobenchError
 from .kernels.backends import use
+from .members.signals import LOOP_ADVICE, SignalError, edited_pass, require_edit_acts, tap
 from .model.block import seeded
 from .model.language_model import LanguageModel
 from .registry.names import attentions, banks
@@ -120,6 +121,31 @@ def bounded(cfg: Config) -> None:
         f"state keeps growing: {sizes[-1]:.3g} by token 10,000",
     )
 
+# %% ../nbs/14_interface/00_checks.ipynb #4789d595
+def _editable(model: LanguageModel) -> dict[str, tuple[str, ...]]:
+    """The axes of each signal that is offered for editing."""
+    offered: dict[str, tuple[str, ...]] = {}
+    with torch.no_grad(), tap(model, edit=lambda signal: offered.update({signal.name: signal.axes})):
+        model(_ids(model, time=13))
+    return offered
+
+
+def edits_act(cfg: Config) -> None:
+    model = perturbed_model(cfg)
+    ids = _ids(model, time=13)
+    try:
+        for name, axes in _editable(model).items():
+            require_edit_acts(model, name)
+            if "time" in axes:
+                state = edited_pass(model, ids[:, :6], name, 5, 0.5)[1]
+                cut = edited_pass(model, ids[:, 6:], "", None, 0.0, state)[0]
+                whole = edited_pass(model, ids, name, 5, 0.5)[0][:, 6:]
+                unedited = edited_pass(model, ids[:, 6:], "", None, 0.0, model(ids[:, :6])[2])[0]
+                if torch.allclose(unedited, model(ids)[0][:, 6:], atol=1e-3):  # else it is `streams` that fails
+                    _same(cut, whole, f"an edit to signal {name!r} acts otherwise if the text is cut; {LOOP_ADVICE}")
+    except SignalError as error:
+        raise ContractError(str(error)) from None
+
 # %% ../nbs/14_interface/00_checks.ipynb #fa444dd1
 def _everything(model: LanguageModel) -> dict[str, Tensor]:
     """The logits, state, statistics and gradients of one pass from a carried state."""
@@ -152,6 +178,32 @@ def backends_agree(cfg: Config) -> None:
         expected = _everything(perturbed_model(cfg.override({"train.device": "cpu"})).double())
     _all_same(_everything(perturbed_model(cfg)), expected, "float32 differs from the float64 reference in")
 
+# %% ../nbs/14_interface/00_checks.ipynb #f5e971f5
+def _after_two_steps(cfg: Config) -> LanguageModel:
+    model = perturbed_model(cfg)
+    learner = Learner(model, cfg, World(model.device))
+    ids = _ids(model, time=60)
+    for _ in range(2):
+        learner.learn({"ids": ids[None], "targets": ids.flip(1)[None], "tokens": torch.tensor(180.0)})
+    return model
+
+
+def learns(cfg: Config) -> None:
+    model, neurons = _after_two_steps(cfg).train(), cfg.model.d_hidden
+    model.zero_grad()
+    _everything(model)
+    stuck = []
+    for name, parameter in model.blocks.named_parameters(prefix="blocks"):
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parts = grad.split(neurons) if grad.ndim == 2 and len(grad) % neurons == 0 else [grad]
+        if parameter.requires_grad and not all(part.any() for part in parts):
+            stuck.append(name)
+    _require(
+        not stuck,
+        f"no gradient reaches {', '.join(stuck)}, or a whole projection of it; give a threshold a surrogate gradient, "
+        "as in hard + (smooth - smooth.detach()), and call requires_grad_(False) on what is meant to stay fixed",
+    )
+
 # %% ../nbs/14_interface/00_checks.ipynb #50ca49be
 def _moves(cfg: Config, key: str, kind: Any) -> list[Config]:
     value, moved = cfg.flat()[key], []
@@ -165,10 +217,8 @@ def _moves(cfg: Config, key: str, kind: Any) -> list[Config]:
 
 def knobs_act(cfg: Config) -> None:
     def behaviour(variant: Config) -> Tensor:
-        learner, ids = Learner(model := perturbed_model(variant), variant, World(model.device)), _ids(model, time=60)
-        for _ in range(2):
-            learner.learn({"ids": ids[None], "targets": ids.flip(1)[None], "tokens": torch.tensor(180.0)})
-        return model.eval()(ids)[0]
+        model = _after_two_steps(variant).eval()
+        return model(_ids(model, time=60))[0]
 
     usual = behaviour(cfg)
     groups = banks[cfg.model.bank].settings, attentions[cfg.model.attention].settings
@@ -184,11 +234,13 @@ CONTRACTS: list[Callable[[Config], None]] = [
     causal,
     independent,
     pure,
+    edits_act,
     streams,
     resets,
     bounded,
     checkpoints,
     backends_agree,
+    learns,
     knobs_act,
 ]
 

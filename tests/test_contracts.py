@@ -85,3 +85,144 @@ def test_check_bank_catches_a_bank_that_breaks(contract):
         getattr(checks, contract)(cfg)
     with pytest.raises(checks.ContractError, match="bank 'broken' fails the check"):
         nb.check_bank("broken")
+
+
+def voltages(self, x, state, span, edits=None, each=lambda v: v):
+    """A leaky voltage as a loop over tokens: the last, and all of them as a signal."""
+    current, history = self.up(x), []
+    v = state.get("v", torch.zeros_like(current[:, 0]))
+    for t in range(x.shape[1]):
+        v = each(0.5 * (v if span.reset is None else v * ~span.reset[:, t, None]).tanh() + current[:, t])
+        for where, value in (edits or {}).values():
+            v = torch.where(where[:, t], value[:, t], v)
+        history.append(v)
+    return v, {"v": torch.stack(history, 1)}
+
+
+def edit_is_dropped(self, x, state, span):
+    v, signals = voltages(self, x, state, span)
+    self.signal("v", signals["v"])
+    return self.down(signals["v"]), {"v": v}
+
+
+def edit_after_the_loop(self, x, state, span):
+    v, signals = voltages(self, x, state, span)
+    return self.down(self.signal("v", signals["v"])), {"v": v}
+
+
+def edit_only_in_the_state(self, x, state, span):
+    v = self.signal("v", voltages(self, x, state, span)[1]["v"])
+    return self.down(v), {"v": v[:, -1]}
+
+
+def edit_carried_by_another(self, x, state, span):
+    v = self.signal("v", voltages(self, x, state, span)[1]["v"])
+    smooth, kept = self.recur(x.new_tensor(0.5), v, state, span)
+    return self.down(smooth), kept | {"v": v[:, -1]}
+
+
+def signal_in_the_loop(self, x, state, span):
+    v, signals = voltages(self, x, state, span, each=lambda v: self.signal("v", v))
+    return self.down(signals["v"]), {"v": v}
+
+
+def two_recurrences(self, x, state, span, name="state"):
+    fast, first = self.recur(x.new_tensor(0.5), self.up(x), state, span)
+    slow, second = self.recur(x.new_tensor(0.9), fast.tanh(), state, span, name)
+    return self.down(fast - slow), first | second
+
+
+def hard_spike(self, x, state, span):
+    return self.down((self.up(x) > 0).to(x)), {}
+
+
+def hard_gate(self, x, state, span):
+    gate, value = self.both(x).chunk(2, -1)
+    return self.down(self.up(x) + (gate > 0) * value), {}
+
+
+def edit_enters_the_loop(self, x, state, span):
+    v, signals = self.recurrent_signals(lambda edits: voltages(self, x, state, span, edits))
+    return self.down(self.signal("hidden", signals["v"])), {"v": v}
+
+
+def read_only(self, x, state, span):
+    v, signals = voltages(self, x, state, span)
+    return self.down(self.show("v", signals["v"])), {"v": v}
+
+
+def token_shift(self, x, state, span):
+    drive = self.signal("drive", self.up(x))
+    before = torch.cat([state.get("last", torch.zeros_like(drive[:, 0]))[:, None], drive[:, :-1]], 1)
+    return self.down(drive + (before if span.reset is None else before * ~span.reset[..., None])), {
+        "last": drive[:, -1]
+    }
+
+
+def two_named_recurrences(self, x, state, span):
+    return two_recurrences(self, x, state, span, "slow")
+
+
+def own_model(forward):
+    @nb.register_bank("own")
+    class Own(nb.Bank):
+        def __init__(self, shape, settings):
+            super().__init__(shape, settings)
+            self.up, self.down = self.linear(shape.d_model, shape.d_hidden), self.linear(shape.d_hidden, shape.d_model)
+            self.both = self.linear(shape.d_model, 2 * shape.d_hidden) if forward is hard_gate else None
+
+    Own.forward = forward
+    return checks.perturbed_model(nb.Config.load("quick", checks.SMALL | {"model.bank": "own"}))
+
+
+MISLEADING = {
+    edit_is_dropped: "'v' does not change the logits.*recurrent_signals",
+    edit_after_the_loop: "'v' is carried, but an edit does not reach later tokens.*recurrent_signals",
+    edit_only_in_the_state: "'v' is carried, but an edit does not reach later tokens",
+    signal_in_the_loop: "'v' has the shape .* not inside a loop",
+    two_recurrences: 'two signals named .*name="slow"',
+}
+CAUGHT_ONLY_BY_THE_CHECK = {
+    edit_carried_by_another: "'v' acts otherwise if the text is cut",
+    hard_spike: "no gradient reaches .*bank.up.weight.*surrogate",
+    hard_gate: "no gradient reaches blocks.0.bank.both.weight",
+}
+
+
+@pytest.mark.parametrize(("forward", "message"), (MISLEADING | CAUGHT_ONLY_BY_THE_CHECK).items())
+def test_check_bank_fails_a_misleading_bank_and_shows_the_way(forward, message):
+    own_model(forward)
+    with pytest.raises(checks.ContractError, match=message):
+        nb.check_bank("own")
+
+
+@pytest.mark.parametrize(("forward", "message"), [*MISLEADING.items(), (read_only, "'v' can be read but not edited")])
+def test_an_intervention_that_would_mislead_is_refused_without_the_check(forward, message):
+    model = own_model(forward)
+    with pytest.raises(nb.NeurobenchError, match=message):
+        nb.intervene(model, range(9), nb.Intervention("zero", 0, at=2, signal="v"))
+    assert not any(getattr(module, "taps", None) or module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("forward", "signal"), [(edit_enters_the_loop, "v"), (token_shift, "drive"), (two_named_recurrences, "slow")]
+)
+def test_the_ways_that_the_messages_show_pass_and_their_edits_reach_later_tokens(forward, signal):
+    model = own_model(forward)
+    nb.check_bank("own")
+    effect = nb.intervene(model, range(9), nb.Intervention("zero", -1, at=2, signal=signal))
+    change = (effect.after.logits - effect.before.logits).abs().amax(1)
+    assert change[:2].max() < 1e-5 and change[2:4].min() > 1e-2
+
+
+def test_an_edit_is_not_refused_for_weights_that_are_still_zero():
+    model = own_model(edit_enters_the_loop)
+    for block in model.blocks:
+        block.bank.down.weight.data.zero_()
+    assert nb.intervene(model, range(9), nb.Intervention("zero", 0, at=2, signal="v")).loss_change == 0
+
+
+def test_an_attention_and_a_bank_cannot_share_a_signals_name():
+    own_model(lambda self, x, state, span: (self.signal("energy", x), {}))
+    with pytest.raises(checks.ContractError, match="two signals named 'energy'"):
+        nb.check_bank("own", {"model.attention": "synaptic"})

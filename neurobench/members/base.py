@@ -102,7 +102,7 @@ class Member(nn.Module):
         return value
 
     def show(self, name: str, value: Tensor, axes: tuple[str, ...] = NEURON_AXES) -> Tensor:
-        """Let the taps read a signal."""
+        """Give `value` a name under which it can be read, but not edited."""
         for layer, tap in self.taps:
             tap.see(Signal(layer, name, axes, value))
         return value
@@ -115,10 +115,13 @@ class Member(nn.Module):
         """Whether any tap wants one of these signals."""
         return any(tap.wants(name) for _, tap in self.taps for name in names)
 
-    def recurrent_signals(self, run: Callable[..., Any], axes: tuple[str, ...]) -> Any:
-        """The result of a kernel `run(edits=...)`, whose last part is its signals. It runs again with each edit."""
+    def recurrent_signals(self, run: Callable[..., Any], axes: tuple[str, ...] = NEURON_AXES) -> Any:
+        """The result of a loop or kernel `run(edits=...)`, whose last part is its signals by name.
+
+        It runs again with each edit; `edits[name]` is `(where, value)`, both of the signal's shape.
+        """
         edits: dict[str, tuple[Tensor, Tensor]] = {}
-        result = run()
+        result = run(edits=edits)
 
         def propagate(name: str, edit: Edit, value: Tensor) -> Tensor:
             nonlocal result

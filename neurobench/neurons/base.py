@@ -29,15 +29,18 @@ class Bank(Member):
         hidden, state = self.neurons(x, state, span)
         return self.output(hidden), state
 
-    def recur(self, decay: Tensor, update: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
+    def recur(
+        self, decay: Tensor, update: Tensor, state: State, span: Span, name: str = "state"
+    ) -> tuple[Tensor, State]:
         """Every state of `s[t] = decay[t] * s[t-1] + update[t]`, and the state to return."""
-        decay, update = self.signal("decay", decay.expand_as(update)), self.signal("update", update)
-        decay = forget_at(span.reset, decay)
+        prefix = "" if name == "state" else f"{name}_"
+        decay = forget_at(span.reset, self.signal(f"{prefix}decay", decay.expand_as(update)))
+        update = self.signal(f"{prefix}update", update)
 
         def propagate(edit: Edit, states: Tensor) -> Tensor:
             nonlocal decay, update
             decay, update = edit._replace(value=0.0).applied_to(decay), edit.applied_to(update.to(states.dtype))
-            return scan(decay, update, state.get("state"))
+            return scan(decay, update, state.get(name))
 
-        states = self.edited("state", scan(decay, update, state.get("state")), NEURON_AXES, propagate)
-        return self.show("state", states), {"state": states[:, -1]}
+        states = self.edited(name, scan(decay, update, state.get(name)), NEURON_AXES, propagate)
+        return self.show(name, states), {name: states[:, -1]}
