@@ -7,7 +7,9 @@ import torch
 
 import neurobench as nb
 from neurobench import checks
+from neurobench.analysis.ablation import ablate_neurons
 from neurobench.registry.names import attentions, banks
+from neurobench.widgets.views import neuron_card
 
 VARIANTS = [
     {"model.positions": "learned"},
@@ -226,3 +228,11 @@ def test_an_attention_and_a_bank_cannot_share_a_signals_name():
     own_model(lambda self, x, state, span: (self.signal("energy", x), {}))
     with pytest.raises(checks.ContractError, match="two signals named 'energy'"):
         nb.check_bank("own", {"model.attention": "synaptic"})
+
+
+def test_a_signal_that_can_only_be_read_has_no_cost_of_ablation(tiny, tmp_path):
+    run = nb.train(tiny.override({"model.bank": "hebbian"}), tmp_path / "run", progress=False)
+    with pytest.raises(nb.NeurobenchError, match="can be read but not edited"):
+        ablate_neurons(run, 0, [1], "fast_weight_norm")
+    assert "cost" not in neuron_card(run, run.step, 0, 1, "fast_weight_norm")
+    assert "cost" in neuron_card(run, run.step, 0, 1, "fast_read")

@@ -97,7 +97,7 @@ def _fused(
     reach, window = _causal(query, key, window) if reach is None else (reach.long(), window)
     return attend_on_cpu(query, key, value, reach, window, probability)
 
-
+# %% ../../nbs/02_kernels/11_attention.ipynb #0e9fd3a8
 ATTENTION_RULES: Rules = {
     "the key heads must divide the query heads": lambda heads, key_heads, **_: key_heads and heads % key_heads == 0,
     "the queries are the last of the keys, so they cannot be more": lambda queries, keys, **_: queries <= keys,

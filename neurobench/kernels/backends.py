@@ -29,7 +29,6 @@ from ..errors import NeurobenchError, suggest
 
 # %% ../../nbs/02_kernels/00_backends.ipynb #36f1b6a2
 BACKENDS = ("auto", "reference", "rust", "triton")
-_FAST = {"cpu": "rust", "cuda": "triton"}
 _FAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INSTALLED = {
     "rust": bool(importlib.util.find_spec("neurobench._core")),
@@ -66,7 +65,9 @@ def transformed() -> bool:
 
 def backend_for(tensor: Tensor) -> str:
     """The backend that a kernel uses on `tensor`."""
-    fast = "triton" if _INTERPRETED and _requested == "triton" else _FAST.get(tensor.device.type)
+    fast = (
+        "triton" if tensor.is_cuda or (_INTERPRETED and _requested == "triton") else "rust" if tensor.is_cpu else None
+    )
     fast = fast if tensor.dtype in _FAST_TYPES else None
     if _requested == "reference" or (_requested == "auto" and (fast is None or transformed())):
         return "reference"
@@ -185,7 +186,7 @@ def kernel(
 
     return decorate
 
-
+# %% ../../nbs/02_kernels/00_backends.ipynb #d1738b77
 def _described(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return argument.shape, argument.dtype, argument.device

@@ -99,7 +99,7 @@ def _tidied(state: Tensor, signals: Tensor, reach: Tensor, turn: int) -> tuple[T
     resting = torch.stack([rest[0], rest[2], rest[0], rest[4], rest[0]])[..., None]
     return torch.where(dead, rest, state).detach(), torch.where(unseen, resting, signals)
 
-
+# %% ../../nbs/02_kernels/16_synaptic.ipynb #e148a7b1
 Edits = Mapping[str, tuple[Tensor, Tensor]]
 
 

@@ -6,6 +6,7 @@
 __all__ = ['text_view', 'drawable', 'edited_signal', 'signal_view', 'neuron_card']
 
 # %% ../../nbs/12_widgets/01_views.ipynb #e3320033
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..analysis.search import top_contexts
 from ..analysis.timescales import half_life, realised_decay, time_scales
 from ..analysis.tracing import Trace
 from ..errors import NeurobenchError
+from ..members.signals import SignalError
 from ..model.sizing import count_parameters
 from ..trainer.run import Run
 
@@ -81,9 +83,9 @@ def neuron_card(run: Run, step: int, layer: int, neuron: int, signal: str) -> di
     except NeurobenchError as error:
         return {"note": f"No held-out text to read: {error}"}
     card: dict[str, Any] = {"contexts": contexts.dropna().to_dict("records")}
-    card["cost"] = _plain(
-        torch.tensor(ablate_neurons(run, layer, [neuron], signal, step=step, **budget).cost.tolist())
-    )[0]
+    with suppress(SignalError):  # a signal that cannot be edited has no cost
+        cost = ablate_neurons(run, layer, [neuron], signal, step=step, **budget).cost
+        card["cost"] = _plain(torch.tensor(cost.tolist()))[0]
     for name, at in (("half_life", step), ("initial_half_life", 0)):
         if ("scales", at) not in run.memo:
             run.memo["scales", at] = time_scales(run, at, **budget).set_index(["layer", "neuron"]).half_life
