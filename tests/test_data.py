@@ -179,7 +179,7 @@ def test_a_json_array_is_read_an_item_at_a_time(tmp_path):
 @given(
     st.lists(TEXT.map(str.strip).filter(bool), min_size=1, max_size=6),
     st.sampled_from(["", "\n"]),
-    st.integers(2**14 - 16, 2**14),
+    st.integers(4080, 4096),
 )
 def test_the_marker_separates_the_documents_of_a_text_file(texts, line_end, offset):
     texts = ["x" * offset, *texts]  # the first marker falls across two blocks

@@ -27,7 +27,7 @@ from ..config.data import DataConfig
 from ..errors import NeurobenchError, reading, suggest
 
 # %% ../../nbs/06_data/00_formats.ipynb #2a7b0c2e
-_PIECE, _BLOCK = 2048, 1 << 14  # characters: a piece has more than the first, and text is read by the second
+_PIECE, _BLOCK = 2048, 4096  # characters of a field's pieces and of a text file's; longer ones take more time for each
 
 
 class Piece(NamedTuple):

@@ -72,14 +72,15 @@ def _finished(chunk: _Chunk, cut: int | None, tokenizer: Tokenizer) -> list[_Chu
 
 def _chunks(pieces: Iterable[Piece | None], tokenizer: Tokenizer) -> Iterator[_Chunk | None]:
     """`pieces`, joined where a cut would show. A None among them moves on to the next edge of a token."""
-    chunk, cut, reach = None, None, tokenizer.reach
+    chunk, cut = None, None
+    reach, simple = tokenizer.reach, tokenizer.cuts_at_spaces
     for piece in pieces:
         if piece is None:
             if chunk is None:
                 yield None
             else:
                 cut = len(chunk.text)
-        elif chunk is None or piece.starts_document:
+        elif chunk is None or piece.starts_document or (simple and piece.text[0] in " \n" and chunk.text[-1].strip()):
             yield from _finished(chunk, cut, tokenizer) if chunk else ()
             chunk, cut = _Chunk(piece.text, piece.starts_document), None
         else:
@@ -87,7 +88,7 @@ def _chunks(pieces: Iterable[Piece | None], tokenizer: Tokenizer) -> Iterator[_C
             between_words = piece.text[0].isspace() and not chunk.text[-1].isspace()
             first = (
                 tokenizer.tokens_before(before, piece.text[:reach])
-                if size > (15_000 if between_words else 1 << 19)
+                if size > (7000 if between_words else 1 << 19)
                 else None
             )
             if first is None and size < 1 << 20:

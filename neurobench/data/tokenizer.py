@@ -112,8 +112,9 @@ class Tokenizer:
     @cached_property
     def lost(self) -> int | None:
         """The id that stands for text which the tokenizer cannot write, whatever the tokenizer calls it."""
-        model = json.loads(self.to_json())["model"]
-        return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        if isinstance(model := self.backend.model, models.Unigram):
+            return json.loads(self.to_json())["model"]["unk_id"]
+        return self.backend.token_to_id(model.unk_token) if model.unk_token else None
 
     @cached_property
     def _by_code_point(self) -> NDArray[np.uint32] | None:
@@ -166,6 +167,13 @@ class Tokenizer:
     def reach(self) -> int:
         """How many characters on either side of a space can decide whether a token ends there."""
         return 32 if self.backend.pre_tokenizer else 32 + 4 * max(map(len, self.backend.get_vocab()))
+
+    @cached_property
+    def cuts_at_spaces(self) -> bool:
+        """Whether it is built like GPT-2's, which starts afresh at every space that follows a word."""
+        words = self.backend.pre_tokenizer
+        plain = self.backend.normalizer is None and len(self.backend.get_added_tokens_decoder()) == len(self.controls)
+        return plain and isinstance(words, pre_tokenizers.ByteLevel) and words.use_regex and not words.add_prefix_space
 
     def tokens_before(self, before: str, after: str) -> int | None:
         """The number of tokens of `before`, if they stay as they are when `after` follows; else None."""
@@ -223,14 +231,13 @@ class Tokenizer:
     @cached_property
     def _byte_lengths(self) -> NDArray[np.int64]:
         """The bytes that each token writes: within a text in row 0, and at its start in row 1."""
-        ids = range(self.vocab_size)
-        rows = [self.names(ids), self.backend.decode_batch([[token] for token in ids])]
-        lengths = np.array([[len(text.encode()) for text in row] for row in rows])
-        for token in (token for token in ids if "\ufffd" in rows[0][token]):  # it may hold part of a character
-            if token in self.byte_tokens:
-                lengths[:, token] = 1
-            elif isinstance(self.backend.decoder, decoders.ByteLevel):
-                lengths[:, token] = len(self.backend.id_to_token(token) or "")
+        lengths, ids = np.zeros((2, self.vocab_size), np.int64), range(self.vocab_size)
+        if isinstance(self.backend.decoder, decoders.ByteLevel):  # a token has a character for each byte
+            lengths[:] = [len(self.backend.id_to_token(token) or "") for token in ids]
+        else:
+            rows = [self.names(ids), self.backend.decode_batch([[token] for token in ids])]
+            lengths[:] = [[len(text.encode()) for text in row] for row in rows]
+            lengths[:, list(self.byte_tokens)] = 1
         lengths[:, list(self.controls)] = 0
         return lengths
 
