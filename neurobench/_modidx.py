@@ -857,6 +857,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'neurobench/data/tokenizer.py'),
                                            'neurobench.data.tokenizer.Tokenizer.byte_tokens': ( '06_data/tokenizer.html#tokenizer.byte_tokens',
                                                                                                 'neurobench/data/tokenizer.py'),
+                                           'neurobench.data.tokenizer.Tokenizer.cuts_at_spaces': ( '06_data/tokenizer.html#tokenizer.cuts_at_spaces',
+                                                                                                   'neurobench/data/tokenizer.py'),
                                            'neurobench.data.tokenizer.Tokenizer.decode': ( '06_data/tokenizer.html#tokenizer.decode',
                                                                                            'neurobench/data/tokenizer.py'),
                                            'neurobench.data.tokenizer.Tokenizer.decoder': ( '06_data/tokenizer.html#tokenizer.decoder',

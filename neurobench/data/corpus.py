@@ -72,11 +72,11 @@ def _write_record(folder: Path, tokenizer: Tokenizer, layout: Layout, expected: 
 
 # %% ../../nbs/06_data/04_corpus.ipynb #a82662be
 def _measured(folder: Path, tokenizer: Tokenizer, layout: Layout, lossless: bool) -> Layout:
-    tokens = np.memmap(folder / "tokens.bin", token_dtype(tokenizer), "r")
+    path, dtype = folder / "tokens.bin", np.dtype(token_dtype(tokenizer))
     labels = np.load(folder / "counted.npy", mmap_mode="r") if layout.conversations else None
     size = unknown = total = 0
-    for start in range(layout.split, len(tokens), 1 << 20):
-        block = np.asarray(tokens[start - 1 : start + (1 << 20)])
+    for start in range(layout.split, path.stat().st_size // dtype.itemsize, 1 << 20):
+        block = np.fromfile(path, dtype, (1 << 20) + 1, offset=(start - 1) * dtype.itemsize)
         counted = slice(None) if labels is None else labels[start : start + (1 << 20)] >= 0
         ids, previous = block[1:][counted], block[:-1][counted]
         size += tokenizer.text_bytes(ids, previous) if lossless else 0
