@@ -55,7 +55,25 @@ for name, (first, edit) in cases.items():
         found.append(nb.train(cfg, progress=False).path.resolve())
     print(json.dumps([name, *map(str, found)]))
 """
-PRELUDE = "import functools, importlib, os, pathlib, types, numpy as np, torch\n"
+DATACLASS = "@dataclasses.dataclass\nclass HP:\n    g: float = {}\n"
+IDIOMS = """
+class Mode(enum.Enum):
+    SOFT = 1
+    HARD = 2
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): return (x > 0).to(x)
+    @staticmethod
+    def backward(ctx, grad): return grad
+@functools.lru_cache
+def scale(width): return width**-0.5
+spike, device, MODE, SEEN, MASKS = Spike.apply, torch.device("cpu"), Mode.SOFT, [], {}
+def squash(x):
+    SEEN.append(x.mean().item())
+    MASKS[x.shape[1]] = x.shape
+    return scale(x.shape[-1]) * (spike(x) if MODE is Mode.HARD else x).to(device)
+"""
+PRELUDE = "import dataclasses, enum, functools, importlib, os, pathlib, types, numpy as np, torch\n"
 
 
 def in_cell(first, edit):
@@ -81,6 +99,13 @@ EDITS = {
     "module": in_cell("squash = torch.nn.LeakyReLU(0.1)", "squash.negative_slope = 0.2"),
     "object": in_cell("O = types.SimpleNamespace(g=1.04)\ndef squash(x): return O.g * x", "O.g = 1.05"),
     "default": in_cell("def squash(x, g=1.06): return g * x", "def squash(x, g=1.07): return g * x"),
+    "attribute": (
+        f"{PRELUDE}def squash(x): return Leaky.gain * x\n"
+        + SQUASHED.replace("    def __init__", "    gain = 1.08\n    def __init__"),
+        "Leaky.gain = 2",
+    ),
+    "dataclass": in_cell(DATACLASS.format(1.09) + "def squash(x): return HP.g * x", DATACLASS.format(1.11)),
+    "idioms": in_cell(IDIOMS, "MODE = Mode.HARD"),
     "reload": in_file("a", "import a", "importlib.reload(a)"),
     "run": in_file("bb", "%run bb.py", "%run bb.py"),
     "autoreload": in_file("ccc", "%load_ext autoreload\n%autoreload 2\nimport ccc", "%autoreload"),
@@ -106,11 +131,54 @@ def test_a_file_that_is_edited_and_not_reloaded_is_saved_as_it_ran(cfg, tmp_path
     assert train(cfg.override({"model.bank": "leaky"})).plugin_source == PLUGIN
 
 
+LATE = PLUGIN.replace(
+    "self.up(x).tanh()", "self.up(x).tanh() * (span.position < AFTER + parts.MORE + self.most)[..., None]"
+)
+LATE = "import parts\nAFTER = 100\n" + LATE.replace("    def __init__", "    most = 0\n\n    def __init__")
+
+
+@pytest.mark.parametrize("edit", ["mine.AFTER = 200", "mine.Leaky.most = 100", "mine.parts.MORE = 100"])
+def test_an_edit_that_no_fixed_input_reaches_is_another_run_and_reaches_workers_or_is_refused(cfg, tmp_path, edit):
+    (tmp_path / "parts.py").write_text("MORE = 0")
+    (tmp_path / "mine.py").write_text(LATE)
+    mine = importlib.import_module("mine")
+    first = train(cfg := cfg.override({"model.bank": "leaky", "model.context": 160}))
+    exec(edit, {"mine": mine})
+    edited = train(cfg)
+    assert edited.scores != first.scores
+    with pytest.raises(nb.NeurobenchError, match=f"edited, in {edit.split()[0].rpartition('.')[2]}"):
+        nb.evaluate(first)
+    if "parts" in edit:
+        with pytest.raises(nb.NeurobenchError, match="another process would not train"):
+            compare(cfg, ["leaky"], 1, "study", workers=1)
+    else:
+        nb.load_plugin(edited.path / "plugin.py")
+        assert nb.evaluate(edited, score_tokens=10**6) == pytest.approx(edited.scores)
+
+
+def test_a_bank_that_sees_the_future_gets_no_verdict(cfg, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGIN.replace("tanh()", "tanh().roll(-1, 1)"))
+    nb.load_plugin("mine.py")
+    with pytest.raises(nb.NeurobenchError, match="later tokens change earlier logits"):
+        compare(cfg, ["relu2", "leaky"], 2, "study")
+
+
+def test_the_vocabulary_that_one_text_gave_is_no_aim_for_another(cfg):
+    run = train(cfg, "run")
+    for other in (
+        run.config.override({"data.tokenizer": "bpe"}),
+        nb.Config.load("run/config.json", {"data.tokenizer": "bpe"}),
+    ):
+        assert other.model.vocab_size == 512 > run.config.override({"train.lr": 1}).model.vocab_size
+
+
 def test_comments_and_layout_do_not_lock_a_run(cfg, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
     nb.load_plugin("mine.py")
     run = train(cfg := cfg.override({"model.bank": "leaky"}))
-    (tmp_path / "mine.py").write_text('"""Mine."""\n# why\n' + PLUGIN.replace("tanh()", "tanh( )  # bounded"))
+    (tmp_path / "mine.py").write_text(
+        '"""Mine."""\n# why\n' + PLUGIN.replace("tanh()", "tanh( )  # bounded") + "OTHER = 1"
+    )
     nb.load_plugin("mine.py")
     assert train(cfg).path == run.path and nb.evaluate(run) == run.scores
     assert train(cfg.override({"train.steps": 5}), run.path).generate("Ada", 3)
@@ -125,10 +193,10 @@ def test_a_plugin_imports_its_sibling_also_in_workers_and_an_edit_there_counts(c
         nb.load_plugin(folder / "mine.py")
         runs.append(compare(cfg, ["leaky"], 1, "study", workers=int(not runs)).runs["leaky", 42])
     assert len({run.path for run in runs}) == 3 and runs[0].scores != runs[1].scores
-    assert "training again, because the module parts was edited" in caplog.text
-    with pytest.raises(nb.NeurobenchError, match="something that it uses, was edited"):
-        runs[0].generate("Ada")
-    assert runs[1].generate("Ada", 3)
+    assert "training again, because the bank's source or values were edited, in squash" in caplog.text
+    for run in runs[:2]:
+        with pytest.raises(nb.NeurobenchError, match="something that it uses, was edited"):
+            run.generate("Ada")
 
 
 def test_an_edited_built_in_bank_is_never_mixed_with_the_old_one(cfg, monkeypatch, caplog):
@@ -142,7 +210,7 @@ def test_an_edited_built_in_bank_is_never_mixed_with_the_old_one(cfg, monkeypatc
     new, fresh = (compare(cfg, ["gated", "relu2"], 2, out, lrs=2) for out in ("study", "fresh"))
     assert new.results.loss.equals(fresh.results.loss) and new.sweep.equals(fresh.sweep)
     assert new.runs["gated", 42].path == old.runs["gated", 42].path and contents(run.path) == before
-    assert "training again, because the code now gives other logits" in caplog.text
+    assert "training again, because" in caplog.text and "the code now gives other logits" in caplog.text
     for use in (
         lambda: nb.evaluate(run),
         lambda: train(run.config, run.path),
@@ -172,6 +240,9 @@ def test_another_release_trains_and_scores_again_but_goes_on_with_a_named_run(cf
     new = compare(cfg, ["relu2"], 1, "study").runs["relu2", 42]
     assert new.path != old.path and "and is now 99" in caplog.text and nb.evaluate(old) == pytest.approx(scores)
     longer = old.config.override({"train.steps": 5})
+    with pytest.raises(nb.NeurobenchError, match="gave a loss of 0.5000 under neurobench 0"):
+        train(longer, old.path)
+    (old.path / "scores.json").write_text(json.dumps(scores))
     assert_same_bits(train(longer, old.path), train(longer, "fresh"))
 
 

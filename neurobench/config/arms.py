@@ -95,6 +95,8 @@ def design(cfg: Config, arms: Arms, baseline: str | None = None, sizes: Any = No
     for size, resized in ({"": {}} if sizes is None else _sizes(sizes)).items():
         reference, at = _varied(cfg, resized, SHAPE_TOKENS, f"size {size!r}"), size and f" @ {size}"
         for name in (first, *others):
+            for key in sorted(resized.keys() & models[name].keys()):
+                raise NeurobenchError(f"arm {name!r} sets {key}, which the sizes set too; leave it to one of them")
             config = _varied(reference, models[name], _SHAPE_BATCHES, f"arm {name + at!r}")
             control = controls[name] + at if name in controls else None
             planned[name + at] = Arm(config, reference, models[name], control, name, size or None)

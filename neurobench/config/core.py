@@ -7,6 +7,7 @@ __all__ = ['flatten', 'parse_assignments', 'Config']
 
 # %% ../../nbs/01_config/04_config.ipynb #6fcca57f
 import json
+import logging
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -111,10 +112,18 @@ def _read(source: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return PRESETS.get(preset, {}), values
 
 # %% ../../nbs/01_config/04_config.ipynb #c55127e5
+def _with_asked_vocabulary(
+    values: Mapping[str, Any], asked: int | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The size that a tokenizer reached on one text is no aim for the next."""
+    other_text = any(key.startswith("data.") for key in overrides)
+    return dict(values) | ({"model.vocab_size": asked} if asked and other_text else {})
+
+
 def _with_parents_model(preset: dict[str, Any], parent: Any) -> dict[str, Any]:
     if not isinstance(parent, str | os.PathLike) or not (path := Path(parent, "config.json").expanduser()).is_file():
         return preset
-    own = ("data.", "train.")
+    own = ("data.", "train.", "asked_vocabulary")
     model = {key: value for key, value in _read(path)[1].items() if not key.startswith(own)}
     return {key: value for key, value in preset.items() if key.startswith(own)} | model
 
@@ -130,11 +139,13 @@ class Config:
     train: TrainConfig
     given: Mapping[str, Any] = field(repr=False, compare=False)
     derived: frozenset[str] = field(repr=False, compare=False)  # the keys whose values follow from others
+    asked_vocabulary: int | None = field(default=None, repr=False, compare=False)  # if a tokenizer's replaced it
 
     @classmethod
     def load(cls, source: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> "Config":
         """A preset, or a TOML or JSON file, with dotted `overrides` on top."""
         (preset, written), overrides = _read(source), flatten(overrides or {})
+        written = _with_asked_vocabulary(written, written.pop("asked_vocabulary", None), overrides)
         inherited = _with_parents_model(preset, (written | overrides).get("train.init_from")) | written
         _refuse_unknown(inherited)
         config = _resolve(inherited, overrides)
@@ -150,6 +161,7 @@ class Config:
         """The config that `record` gave. Its bank need not be registered."""
         flat = flatten(values)
         version = flat.pop("format_version", FORMAT_VERSION)
+        asked = flat.pop("asked_vocabulary", None)
         flat, derived = upgraded(flat, version)
         sections = {}
         for section in _SECTIONS:
@@ -158,11 +170,21 @@ class Config:
                 update={name: value for name, value in own.items() if name not in section.model_fields}
             )
         given = {key: value for key, value in flat.items() if key not in derived}
-        return cls(**sections, given=given, derived=frozenset(derived))  # type: ignore[arg-type]
+        return cls(**sections, given=given, derived=frozenset(derived), asked_vocabulary=asked)  # type: ignore[arg-type]
 
     def override(self, overrides: Mapping[str, Any]) -> "Config":
         """This config with some values changed."""
-        return _resolve(self.given, flatten(overrides))
+        overrides = flatten(overrides)
+        if "model.bank" not in overrides:
+            banks[self.model.bank]  # a stored run's may not be registered, which explains its unknown settings
+        config = _resolve(_with_asked_vocabulary(self.given, self.asked_vocabulary, overrides), overrides)
+        fitted = config.model.vocab_size == self.model.vocab_size and "model.vocab_size" not in overrides
+        return replace(config, asked_vocabulary=self.asked_vocabulary) if fitted else config
+
+    def with_vocabulary(self, size: int) -> "Config":
+        """This config with its tokenizer's vocabulary."""
+        asked = self.asked_vocabulary or self.model.vocab_size
+        return replace(self.override({"model.vocab_size": size}), asked_vocabulary=asked if asked != size else None)
 
     def flat(self) -> dict[str, Any]:
         """Every setting that can act, by dotted key."""
@@ -178,12 +200,16 @@ class Config:
         """What is stored: every value, and under `derived` those again that follow from others."""
         flat = self.flat()
         derived = {key: value for key, value in flat.items() if key in self.derived}
-        return {"format_version": FORMAT_VERSION, **_by_section(flat), "derived": derived}
+        asked = {"asked_vocabulary": self.asked_vocabulary} if self.asked_vocabulary else {}
+        return {"format_version": FORMAT_VERSION, **_by_section(flat), "derived": derived, **asked}
 
-    def as_in_format(self, version: int) -> "Config":
-        """This config with the defaults of the release that wrote a folder of that format."""
-        former = FORMAT_1_SETTINGS if version == 1 else {}
-        return _resolve({**former, **self.given}, {})
+    def as_in_format(self, version: int, folder: str) -> "Config":
+        """This config with the defaults of the release that began `folder`, which is of that format."""
+        former = {key: value for key, value in FORMAT_1_SETTINGS.items() if version == 1 and key not in self.given}
+        if former:
+            kept = " ".join(f"{key}={value}" for key, value in former.items())
+            logging.getLogger("neurobench").warning("%s was begun by neurobench 0.1.0, and keeps %s", folder, kept)
+        return self.override(former)
 
     def roles(self) -> dict[str, Role]:
         """The role of each setting of this config's sections and registered members."""

@@ -26,7 +26,7 @@ from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
 from .routing import expert_use
 from .text import loss_by_position, reliability
-from ..runs.code import bank_source, release, source_digests
+from ..runs.code import release
 from ..trainer.held_out import held_out_sums, scores_from
 from ..trainer.run import Run
 
@@ -77,8 +77,8 @@ class Evaluation:
     @cached_property
     def held_out(self) -> dict[str, float]:
         """Loss, perplexity, bits per byte, accuracy and calibration; from the file, if this very code wrote it."""
-        stored, scorer = self._on_file(), self.run.provenance["starts"][-1]["versions"]["neurobench"]
-        if stored and scorer == release() and self.run.code.sources == source_digests(bank_source(self.cfg)):
+        stored, scorer = self._on_file(), self.run.scored_by
+        if stored and scorer == release():
             return stored
         try:
             corpus = self.corpus
@@ -90,8 +90,10 @@ class Evaluation:
             )
             return stored
         scores = scores_from(self._sums, corpus)
-        if stored and not self.run.code.behaviour:
-            self.run.require_same_loss(scores)
+        if cause := stored and self.run.changed_loss(scores):
+            if self.run.code.loaded is None:  # nothing else says that this is still its model
+                raise NeurobenchError(f"{cause}; train again in another folder")
+            logging.getLogger("neurobench").warning("%s, or its scoring was; these are today's scores", cause)
         return scores
 
     @property

@@ -179,6 +179,8 @@ def read_results(
             runs[name], units[name] = metric
     if not units:
         raise NeurobenchError(f"{path}: no column beside arm and seed holds plain numbers")
+    if "withheld" in runs:
+        runs["withheld"] = runs.withheld.replace(r"(?i)^(false|no|0)$", "", regex=True)
     runs.attrs["units"] = units
     return runs.reset_index(drop=True)
 

@@ -29,12 +29,13 @@ from .records import Journal
 from .validity import overfitting, step_tokens
 from .worker import Outcome, Task
 from ..model.sizing import count_parameters, step_flops
+from ..registry.names import banks
 from ..runs.code import Code
 from ..runs.files import digest, write_json
 from ..runs.folder import RunFolder
 from ..runs.identity import find_run
 from ..runs.origin import origin_of
-from ..trainer.behaviour import code_of, portable_code
+from ..trainer.behaviour import code_of, portable_code, sees_the_future
 from ..trainer.launch import launch
 from ..trainer.loop import fit, identify
 from ..trainer.memory import saved_bytes
@@ -131,6 +132,9 @@ class Trials:
     def _code(self, cfg: Config, elsewhere: bool) -> Code:
         deciding = {key: value for key, value in cfg.flat().items() if not key.startswith(("data.", "train."))}
         if (key := digest([deciding, cfg.train.optimizer, cfg.train.schedule])) not in self._codes:
+            if cfg.model.bank not in banks.built_in and sees_the_future(cfg):
+                cause = "lets later tokens change earlier logits, so its loss would mean nothing"
+                raise NeurobenchError(f"bank {cfg.model.bank!r} {cause}; nb.check_bank finds this and more")
             self._codes[key] = portable_code(cfg) if elsewhere else code_of(cfg)
         return self._codes[key]
 

@@ -39,13 +39,14 @@ from .stage import Budget, Stage, run_stage, share
 from .trials import trials_in
 from .validity import why_overfitted
 from .worker import Task, perform
-from ..runs.code import Code, release, source_digests, statements
+from ..runs.code import Code, release, statements
 from ..runs.files import digest, read_optional, write_json
 from ..runs.identity import Identity, differences
 from ..runs.origin import origin_of
-from ..runs.writer import locked
+from ..runs.writer import locked, same_source
 from ..trainer.behaviour import code_of
 from ..trainer.loggers import extra_loggers
+from ..trainer.run import Run
 
 # %% ../../nbs/10_experiments/19_tune.ipynb #2655ecb7
 Fitness = Callable[[Config], float]
@@ -81,7 +82,7 @@ def _identity(record: Mapping[str, Any]) -> tuple[Identity, dict[str, Any]]:
     sources, roles = record["sources"], Searching.roles()
     cfg = Config.stored({"format_version": record["format_version"]} | record["config"])
     known = record.get("code")
-    code = Code(**known) if known else Code(release(), source_digests(sources["bank"], imports=False), {})
+    code = Code(**known) if known else Code(release(), None, {})
     options = {key: value for key, value in Searching(**record["options"]).flat().items() if roles[key].affects_result}
     order = [[name, *space.items()] for name, space in record["stages"].items()]
     own = {"the space": digest(order)[:8], "the objective's source": sources.get("objective", "")[:8]}
@@ -90,7 +91,7 @@ def _identity(record: Mapping[str, Any]) -> tuple[Identity, dict[str, Any]]:
 
 def _name(record: Mapping[str, Any]) -> str:
     identity, course = _identity(record)
-    return digest([identity.facts, identity.code.sources, course])[:12]
+    return digest([identity.facts, identity.code.loaded, course])[:12]
 
 # %% ../../nbs/10_experiments/19_tune.ipynb #a23124ab
 def _answers_otherwise(search: Search, objective: Fitness) -> bool:
@@ -109,16 +110,28 @@ def _mean_fitness(objective: Fitness, configs: list[Config]) -> float:
     return statistics.fmean(outcome.get("scores", {}).get("fitness", math.nan) for outcome in outcomes)
 
 
-def _claim(folder: Path, record: Mapping[str, Any], objective: Fitness | None) -> str:
+def _require_same_losses(search: Search, corpus: Corpus) -> None:
+    """What another release has changed shows in a kept run of the final test, if there is one."""
+    for kept in sorted(search.path.glob("defaults-*"))[:1]:
+        if (kept / "scores.json").exists():
+            Run(kept).require_same_loss(corpus)
+
+
+def _claim(folder: Path, record: Mapping[str, Any], scorer: Corpus | Fitness) -> str:
     """Make `folder` this search's, and return the digest by which it is known."""
+    objective = None if isinstance(scorer, Corpus) else scorer
     name, stored = _name(record), Search(folder) if (folder / "search.json").exists() else None
     if stored and (stored.generations or stored.result):
         (identity, course), (then, its_course) = _identity(record), _identity(stored.record)
         changes = identity.changes_since(then, any_release=True) + differences(its_course, course)
+        if then.code.loaded is None and not same_source(stored.record["sources"]["bank"], identity.config):
+            changes.append("the bank's source was edited")
         if not changes and objective and _answers_otherwise(stored, objective):
             changes = ["the objective now gives other answers"]
         if changes:
             raise NeurobenchError(f"{folder} holds a different search: {', '.join(changes)}; choose another folder")
+        if isinstance(scorer, Corpus):
+            _require_same_losses(stored, scorer)
         name = stored.record["digest"]
     elif stored:
         (folder / "gate.json").unlink(missing_ok=True)
@@ -231,7 +244,7 @@ def tune(
         shortened(cfg, settings.extrapolate)
     begun = out is not None and Path(out, "progress.jsonl").expanduser().exists()
     first_format = Search(out).first_format if out and begun else FORMAT_VERSION
-    cfg = cfg.as_in_format(first_format)
+    cfg = cfg.as_in_format(first_format, str(out))
     scorer = objective or prepare(cfg, progress=progress, legacy=first_format == 1)
     record = _described(cfg, spaces, settings, scorer, first_format)
     folder = machine().runs / f"tune-{_name(record)[:8]}" if out is None else Path(out).expanduser()
@@ -242,7 +255,7 @@ def tune(
     if others and not (folder / "search.json").exists():
         raise NeurobenchError(f"{folder}: is not empty and holds no search; choose another folder")
     with locked(folder):
-        name = _claim(folder, record, objective)
+        name = _claim(folder, record, scorer)
         with trials_in(folder, [cfg], settings, progress) as trials, search_board(folder, cfg.train.tensorboard) as log:
             course = _Course(folder, Objective(cfg, settings, trials, name, scorer), spaces, log)
             if settings.gate:

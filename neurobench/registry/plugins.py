@@ -17,8 +17,9 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
 from ..errors import NeurobenchError, reading
+from .loaded import written_names
 from .names import Entry, banks
-from .source import code_objects, current_lines, standalone_source
+from .source import code_objects, current_lines, standalone_source, with_present_values
 
 # %% ../../nbs/00_core/07_plugins.ipynb #1a131b57
 def _codes(cls: type, namespace: dict[str, Any]) -> list[CodeType]:
@@ -48,8 +49,9 @@ def _entry(cls: Any, name: str, frame: FrameType) -> Entry:
 
     def source() -> str:
         if whole:
-            return "".join(lines_of(filename))
-        text = standalone_source(cls, namespace, place, lines_of)
+            text = "".join(lines_of(filename))
+            return with_present_values(text, module, written_names(cls))
+        text = standalone_source(cls, namespace, place, lines_of, written_names(cls))
         if "register_bank(" in text:
             return text
         return f"{text}\n\nimport neurobench\n\nneurobench.register_bank({name!r})({cls.__name__})\n"

@@ -15,7 +15,8 @@ from filelock import FileLock, Timeout
 
 from ..config.core import Config
 from ..errors import DivergedError, NeurobenchError
-from .code import Code, source_digests
+from ..registry.names import banks
+from .code import Code
 from .files import damaged, file_digest, read_json, read_optional, read_record, read_versioned
 
 # %% ../../nbs/01_config/13_folder.ipynb #795da5b3
@@ -100,7 +101,7 @@ class RunFolder:
         """The code that trained it. If several releases did, it names them all."""
         releases = dict.fromkeys(start["versions"]["neurobench"] for start in self.provenance["starts"])
         if self.first_format == 1 and not (self.path / "code.json").exists():
-            return Code(" and ".join(releases), source_digests(self.plugin_source, imports=False), {})
+            return Code(" and ".join(releases), None, {})
         return Code(" and ".join(releases), **read_record(self.path / "code.json"))
 
     @property
@@ -130,7 +131,7 @@ class RunFolder:
     def require_whole(self) -> None:
         """Raise if a file that describes the run is missing or damaged."""
         _ = self.scores, self.code, self.rows(), read_record(self.path / "tokenizer.json")
-        if self.code.sources and not (self.plugin_source or "").strip("\0"):
+        if self.config.model.bank not in banks.built_in and not (self.plugin_source or "").strip("\0"):
             raise damaged(self.path / "plugin.py", "it is missing or empty")
 
     def as_it_was(self, steps: int) -> Path:

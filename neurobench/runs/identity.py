@@ -6,7 +6,6 @@
 __all__ = ['Identity', 'differences', 'find_run']
 
 # %% ../../nbs/01_config/14_identity.ipynb #55192598
-import glob
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -54,7 +53,9 @@ class Identity:
         if then.data != self.data:
             changes += differences(then.config.data.flat(), self.config.data.flat())
         same_model = not any(change.startswith(("model.", "synapse.", "moe.", "train.")) for change in changes)
-        code = then.code if same_model else replace(then.code, behaviour={})  # other settings explain themselves
+        code = (
+            then.code if same_model else replace(then.code, loaded=None, behaviour={})
+        )  # other settings explain themselves
         return changes + self.code.changes_since(code, any_release)
 
 
@@ -77,7 +78,7 @@ def _why_not(identity: Identity, path: Path) -> list[str]:
 def find_run(folder: Path, label: str, identity: Identity) -> tuple[Path, str]:
     """Where in `folder` the run is, or is to be; and if another is passed over for a new one, why."""
     name, reasons = identity.name, list[str]()
-    for path in sorted(folder.glob(f"*-{glob.escape(name)}*")):
+    for path in sorted(folder.glob(f"*-{name}*"), key=lambda path: (len(path.name), path.name)):
         earlier = path / "earlier" / f"{identity.config.train.steps}-steps"
         place = earlier if earlier.exists() else path
         if not (reasons := _why_not(identity, place)):

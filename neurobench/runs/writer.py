@@ -11,7 +11,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,30 +24,28 @@ from ..config.upgrades import FORMAT_VERSION
 from ..errors import NeurobenchError
 from ..registry.source import NO_SOURCE
 from .code import bank_source, statements
-from .files import damaged, file_digest, flush, staged, write_json, write_text
+from .files import file_digest, flush, staged, write_json, write_text
 from .folder import RunFolder
 from .identity import Identity
 
 # %% ../../nbs/01_config/15_writer.ipynb #0fb6d600
-def same_source(run: RunFolder) -> bool:
-    """Whether its bank is registered as it was saved. More may stand beside that, if its behaviour is on record."""
-    saved = run.plugin_source or ""
-    try:
-        then, now = statements(saved), statements(bank_source(run.config) or "")
-    except (SyntaxError, ValueError):
-        raise damaged(run.path / "plugin.py", "it is not Python") from None
-    more_allowed = run.code.behaviour or NO_SOURCE in saved  # format 1 saved less than can be saved now
-    return set(then) <= set(now) if more_allowed else then == now
+def same_source(saved: str | None, cfg: Config) -> bool:
+    """For format 1: whether the config's bank is registered as it was `saved`, which was less than is saved now."""
+    with suppress(SyntaxError, ValueError):  # the file is damaged
+        then, now = statements(saved or ""), statements(bank_source(cfg) or "")
+        return set(then) <= set(now) if NO_SOURCE in (saved or "") else then == now
+    return False
 
 
 def _require_same_run(run: RunFolder, identity: Identity) -> None:
     then, train = Identity.of(run), identity.config.train
-    if not then.code.behaviour and run.config.model.bank == identity.config.model.bank and same_source(run):
-        then = replace(then, code=replace(then.code, sources={}))
     if train.steps > run.config.train.steps:
         lengths = {"train.steps": train.steps, "train.decay_steps": train.decay_steps}
         then = replace(then, config=Config.stored(run.config.flat() | lengths))
-    if changes := identity.changes_since(then, any_release=True):
+    changes = identity.changes_since(then, any_release=True)
+    if then.code.loaded is None and not same_source(run.plugin_source, identity.config):
+        changes.append("the bank's source was edited")
+    if changes:
         raise NeurobenchError(f"{run.path} holds a different run: {', '.join(changes)}; choose another folder")
 
 # %% ../../nbs/01_config/15_writer.ipynb #a0d982e6
@@ -118,7 +116,7 @@ class RunWriter(RunFolder):
 
     def write_code(self) -> None:
         code = self.identity.code
-        write_json(self.path / "code.json", {"sources": code.sources, "behaviour": code.behaviour})
+        write_json(self.path / "code.json", {"loaded": code.loaded, "behaviour": code.behaviour})
 
     def remove_checkpoint(self, step: int) -> None:
         hidden = self.path / "checkpoints" / ".removed"  # renamed first, so that no half of it is ever seen

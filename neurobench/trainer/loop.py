@@ -175,20 +175,13 @@ def _complete(
 # %% ../../nbs/07_trainer/14_loop.ipynb #4a630f0c
 def identify(cfg: Config, corpus: Corpus, origin: Origin | None, code: Code | None = None) -> Identity:
     """The run that `cfg` asks for; its vocabulary is the tokenizer's."""
-    cfg = cfg.override({"model.vocab_size": corpus.tokenizer.vocab_size})
+    cfg = cfg.with_vocabulary(corpus.tokenizer.vocab_size)
     return Identity(cfg, corpus.fingerprint, origin.digest if origin else None, code or code_of(cfg))
 
 
 def _with_folders_defaults(cfg: Config, path: Path) -> Config:
     begun = (path / "config.json").exists() and (path / "provenance.json").exists()
-    return cfg.as_in_format(RunFolder(path).first_format) if begun else cfg
-
-
-def _vouch_for_format_1(run: RunWriter | None, corpus: Corpus) -> None:
-    if run and run.status == "finished" and not (run.path / "code.json").exists():
-        stored = Run(run.path)
-        stored.require_same_loss(held_out_scores(stored.model(device="auto"), corpus, stored.config))
-        run.write_code()
+    return cfg.as_in_format(RunFolder(path).first_format, str(path)) if begun else cfg
 
 
 def _require_agreement(identity: Identity, world: World) -> None:
@@ -230,7 +223,7 @@ def fit(
         folder = claim(path, identity, corpus.tokenizer.to_json(), corpus.layout.split - 1)
         run = world.on_leader(partial(stack.enter_context, folder))
         checkpoint = world.share(world.on_leader(partial(_read_checkpoint, run, origin)))
-        world.on_leader(partial(_vouch_for_format_1, run, corpus))
+        world.on_leader(lambda: Run(path).require_same_loss(corpus))
         if world.share(run and run.status == "finished" and not run.extends):
             return world.leads
         learner = Learner(model, cfg, world)

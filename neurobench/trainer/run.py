@@ -8,6 +8,7 @@ __all__ = ['Run']
 # %% ../../nbs/07_trainer/13_run.ipynb #c3a8cbf6
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -24,11 +25,12 @@ from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample
 from ..model.sizing import build_model
 from ..registry.names import banks
-from ..runs.code import changed_behaviour
+from ..runs.code import Code, loaded_bank, release
 from ..runs.folder import RunFolder
 from ..runs.writer import same_source
 from .behaviour import behaviour_of
 from .devices import pick_device
+from .held_out import held_out_scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,21 +61,39 @@ class Run(RunFolder):
         way_on = f"if you trust it, use --plugin {plugin} or nb.load_plugin"
         if name not in banks:
             raise NeurobenchError(f"bank {name!r} is not registered; {way_on}")
-        logits = {part: sketch for part, sketch in self.code.behaviour.items() if part.startswith("logits")}
-        if not same_source(self) or logits and changed_behaviour(logits, behaviour_of(self.config, whole=False)):
-            if name in banks.built_in:
-                cause = f"the model's code gives other logits than when neurobench {self.code.release} trained it"
-                raise NeurobenchError(f"{self.path}: {cause}; undo the edit, or train again in another folder")
-            raise NeurobenchError(f"bank {name!r}, or something that it uses, was edited since this run; {way_on}")
+        then = self.code
+        if then.loaded is None:
+            changes = [] if same_source(self.plugin_source, self.config) else ["its source differs"]
+        else:
+            logits = {part: sketch for part, sketch in then.behaviour.items() if part.startswith("logits")}
+            behaviour = behaviour_of(self.config, whole=False)
+            now = Code(then.release, loaded_bank(self.config), behaviour)
+            changes = now.changes_since(replace(then, behaviour=logits))
+        if changes:
+            way_on = "undo the edit, or train again in another folder" if name in banks.built_in else way_on
+            cause = f"bank {name!r}, or something that it uses, was edited since this run ({'; '.join(changes)})"
+            raise NeurobenchError(f"{cause}; {way_on}")
 
-    def require_same_loss(self, scores: Mapping[str, float]) -> None:
-        """For a run of format 1, which has no other witness: raise unless its last weights still give its loss."""
-        stored, comparable = self.scores["loss"], not self.config.train.carry_state  # whose stretches were others
-        if comparable and not math.isclose(scores["loss"], stored, rel_tol=1e-3, abs_tol=1e-3):
-            found = f"its weights gave a loss of {stored:.4f} and now give {scores['loss']:.4f}"
-            raise NeurobenchError(
-                f"{self.path}: {found}, so the model's code was edited; train again in another folder"
-            )
+    @property
+    def scored_by(self) -> str:
+        """The release that made the stored scores."""
+        return self.provenance["starts"][-1]["versions"]["neurobench"]
+
+    def changed_loss(self, scores: Mapping[str, float]) -> str:
+        """How `scores` of the last weights belie the stored loss; empty if they do not."""
+        stored = self.scores["loss"]
+        other_stretches = self.config.train.carry_state and self.scored_by == "0.1.0"
+        if other_stretches or math.isclose(scores["loss"], stored, rel_tol=1e-3, abs_tol=1e-3):
+            return ""
+        found = f"its weights gave a loss of {stored:.4f} under neurobench {self.scored_by}"
+        return f"{self.path}: {found} and now give {scores['loss']:.4f}, so the model's code was edited"
+
+    def require_same_loss(self, corpus: Corpus) -> None:
+        """Raise if another release finished this run, and its weights no longer give its loss."""
+        if self.status == "finished" and self.scored_by != release():
+            scores = held_out_scores(self.model(device="auto"), corpus, self.config, self.config.train.score_tokens)
+            if cause := self.changed_loss(scores):
+                raise NeurobenchError(f"{cause}; start again in another folder")
 
     def model(self, step: int | None = None, device: str | None = None) -> LanguageModel:
         """A new copy of the model, in eval mode; by default the latest, on the CPU."""
