@@ -68,12 +68,14 @@ class Spike(torch.autograd.Function):
 @functools.lru_cache
 def scale(width): return width**-0.5
 spike, device, MODE, SEEN, MASKS = Spike.apply, torch.device("cpu"), Mode.SOFT, [], {}
+log = logging.getLogger("mine")
 def squash(x):
+    log.debug("called")
     SEEN.append(x.mean().item())
     MASKS[x.shape[1]] = x.shape
     return scale(x.shape[-1]) * (spike(x) if MODE is Mode.HARD else x).to(device)
 """
-PRELUDE = "import dataclasses, enum, functools, importlib, os, pathlib, types, numpy as np, torch\n"
+PRELUDE = "import dataclasses, enum, functools, importlib, logging, os, pathlib, types, numpy as np, torch\n"
 
 
 def in_cell(first, edit):
@@ -105,6 +107,7 @@ EDITS = {
         "Leaky.gain = 2",
     ),
     "dataclass": in_cell(DATACLASS.format(1.09) + "def squash(x): return HP.g * x", DATACLASS.format(1.11)),
+    "one line": in_cell("class CFG: g = 1.12\ndef squash(x): return CFG.g * x", "class CFG: g = 1.13"),
     "idioms": in_cell(IDIOMS, "MODE = Mode.HARD"),
     "reload": in_file("a", "import a", "importlib.reload(a)"),
     "run": in_file("bb", "%run bb.py", "%run bb.py"),

@@ -10,6 +10,7 @@ import argparse
 import dis
 import hashlib
 import inspect
+import os
 import site
 import sys
 import sysconfig
@@ -115,7 +116,10 @@ class _Walk:
             names = {name for inner in _nested(code) for name in inner.co_names}
             steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
             outer = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+            outer -= {"open"}  # which IPython replaces
             self.note({name: function.__globals__[name] for name in outer & function.__globals__.keys()}, every=True)
+            self.note(function.__globals__ if "globals" in names else {})
+            self.note(os.environ if names & {"environ", "getenv"} else {})
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with suppress(ValueError):  # it has no value yet
                     self.note({name: cell.cell_contents} if name != "__class__" else {}, every=True)
@@ -157,6 +161,8 @@ class _Walk:
 
     def _data(self, value: Any, depth: int) -> str:
         of, kind = partial(self.describe, depth=depth + 1), type(value)
+        if value is os.environ:
+            return "environ"
         if isinstance(value, dict):
             used = [key for key in value if isinstance(key, str) and key in self.mentioned] or list(value)
             return f"{{{', '.join(f'{of(key)}: {of(value[key])}' for key in used if key not in self.written)}}}"

@@ -10,6 +10,7 @@ import ast
 import hashlib
 import inspect
 import linecache
+import logging
 import pickle
 import symtable
 import sys
@@ -45,7 +46,7 @@ def _texts(name: str, lines: list[str]) -> Iterator[tuple[range, str]]:
         for node in ast.walk(ast.parse("".join(lines))):
             if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
                 first, last = min(part.lineno for part in [node, *node.decorator_list]), node.end_lineno or 0
-                yield range(first, last + 1), textwrap.dedent("".join(lines[first - 1 : last]))
+                yield range(first, last + 1), textwrap.dedent("".join(lines[first - 1 : last])).rstrip() + "\n"
 
 
 def _definition(thing: Any, lines_of: Lines, place: tuple[str, int] | None = None) -> str | None:
@@ -196,6 +197,8 @@ class _Module:
     def _object(self, value: Any, scope: Mapping[str, Any]) -> str:
         of, kind = partial(self._expression, scope=scope), type(value)
         library = kind.__module__.partition(".")[0]
+        if isinstance(value, logging.Logger):
+            return f"{of(logging.getLogger)}({value.name!r})"
         if kind is partial:
             arguments = [*map(of, [value.func, *value.args]), *(f"{k}={of(v)}" for k, v in value.keywords.items())]
             return f"{of(partial)}({', '.join(arguments)})"
