@@ -214,6 +214,11 @@ def test_a_failure_by_chance_gives_no_verdict_and_is_tried_again(tiny, tmp_path,
     assert "withheld" not in second.results
 
 
+def test_no_rate_is_chosen_on_text_that_the_parent_learned(tiny, finished, tmp_path):
+    with pytest.raises(nb.NeurobenchError, match="the parent learned all of the training text"):
+        compare(finished.config.override({"train.init_from": finished}), {"on": {}}, 1, tmp_path, lrs=2)
+
+
 def test_an_arm_of_nearly_its_controls_size_keeps_that_width(tiny):
     arms = design(tiny.override({"model.d_model": 64}), "ablation,learnable_kinetics,reversible")
     widths = {name: arm.config.model.d_hidden for name, arm in match_parameters(arms, nb.prepare(tiny)).items()}

@@ -65,3 +65,9 @@ def test_no_bar_is_drawn_without_progress(tmp_path, capfd):
     assert capfd.readouterr().err == ""
     nb.prepare(cfg.override({"data.val_fraction": 0.2}))
     assert "tokenizing" in capfd.readouterr().err
+
+
+def test_a_built_in_task_is_generated_again_by_another_release(monkeypatch):
+    before = nb.prepare(cfg := nb.Config.load("quick", {"data.documents": 50}))
+    monkeypatch.setattr(nb, "__version__", "99")
+    assert nb.prepare(cfg).path != before.path and nb.prepare(cfg).fingerprint == before.fingerprint

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 import neurobench as nb
 from neurobench.config.data import DataConfig
 from neurobench.data.batches import TrainingBatches, held_out_batches
+from neurobench.data.folders import local_files
 from neurobench.data.formats import read_file
 from neurobench.data.stories import WORDS
 from neurobench.data.tokenizer import char_tokenizer
@@ -426,3 +427,10 @@ def test_characters_that_are_looked_up_get_the_librarys_ids(texts, seen):
     ids, lengths = tokenizer.encode_many(texts)
     expected = [tokenizer.backend.encode(text).ids for text in texts]
     assert ids.tolist() == sum(expected, []) and lengths.tolist() == list(map(len, expected))
+
+
+def test_data_that_is_only_named_like_a_readme_is_read(tmp_path):
+    data = ["citation.jsonl", "license_plates.csv", "notice-001.txt"]
+    for name in [*data, "README.en.md", "LICENSE-MIT", "NOTICE.txt"]:
+        (tmp_path / name).write_text("text")
+    assert [file.name for file in local_files(str(tmp_path))] == data

@@ -151,7 +151,7 @@ def test_a_corpus_sorted_by_source_is_held_out_from_all_of_it(tmp_path, count, c
 
 def test_tuning_holds_out_training_documents_from_all_of_the_corpus(tmp_path):
     corpus = nb.prepare(config(write(tmp_path / "a.jsonl", notes("Law", 150) * 2 + notes("Sea", 150))))
-    training, held_out = sides(tuning_corpus(corpus, 8))
+    training, held_out = sides(tuning_corpus(corpus, nb.Config.load("quick", {"model.context": 8})))
     assert sorted(training + held_out) == sorted(sides(corpus)[0]) and not set(training) & set(held_out)
     assert {text[:3] for text in held_out} == {"Law", "Sea"} and 0.07 < len(held_out) / len(training) < 0.18
 

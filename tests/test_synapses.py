@@ -197,7 +197,11 @@ def test_a_run_with_every_option_logs_its_telemetry_and_resumes_exactly(tiny, tm
         BIO | ALL_OPTIONS | {"model.dropout": 0.1, "train.carry_state": True, "synapse.release_ramp": 10}
     )
     whole = nb.train(cfg, tmp_path / "whole", progress=False)
-    nb.train(cfg.override({"train.steps": 6, "train.decay_steps": 12}), tmp_path / "halves", progress=False)
+    nb.train(
+        cfg.override({"train.steps": 6, "train.schedule": "wsd", "train.decay_steps": 12}),
+        tmp_path / "halves",
+        progress=False,
+    )
     assert_same_bits(nb.train(cfg, tmp_path / "halves", progress=False), whole)
     for name in (
         "calcium",

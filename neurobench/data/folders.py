@@ -18,7 +18,7 @@ from ..errors import NeurobenchError
 
 # %% ../../nbs/06_data/02_folders.ipynb #dc27c65b
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation|dataset[-_]?card)([-_.][\w.-]*)?"
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|dataset[-_]?card)([-_][a-z]{2,6}|\.[a-z]{2})?(\.(md|txt|rst|cff|bib))?"
     r"|(dataset_(info|infos|dict)|state|config|metadata|tokenizer|tokenizer_config)\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )

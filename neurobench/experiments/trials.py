@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from ..config.core import Config
 from ..config.spreading import Spreading
-from ..data.cache import redrawn_corpus, reopen
+from ..data.cache import is_legacy, redrawn_corpus, reopen, without_learned
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError
 from .pool import Pool
@@ -42,7 +42,7 @@ from ..trainer.memory import saved_bytes
 from ..trainer.run import Run
 
 # %% ../../nbs/10_experiments/08_trials.ipynb #9b5ab66f
-def tuning_corpus(corpus: Corpus, context: int) -> Corpus:
+def _with_tuning_text(corpus: Corpus, context: int) -> Corpus:
     """`corpus` without its held-out part, and with some of the rest held out in its place."""
     end = corpus.layout.split
     split = end - max(1, min(len(corpus.tokens) - end, end // 5))
@@ -59,6 +59,16 @@ def tuning_corpus(corpus: Corpus, context: int) -> Corpus:
     tuning.tokens, tuning.fingerprint = corpus.tokens[:end], digest([corpus.fingerprint, split])
     tuning.layout = replace(corpus.layout, split=split, held_out_bytes=None)
     return tuning
+
+
+def tuning_corpus(corpus: Corpus, cfg: Config) -> Corpus:
+    """What `cfg` trains on in order to choose. Text that its parent learned would favour whatever learns least."""
+    tuning, origin = _with_tuning_text(corpus, cfg.model.context), origin_of(cfg)
+    try:
+        return tuning if is_legacy(corpus.path.name) else without_learned(tuning, origin)
+    except NeurobenchError:
+        cause = "the parent learned all of the training text, so none is left to choose settings by"
+        raise NeurobenchError(f"train.init_from: {cause}; give the settings, or tune on other text") from None
 
 # %% ../../nbs/10_experiments/08_trials.ipynb #4e0ee758
 def _costs(run: Run) -> dict[str, float]:
@@ -94,7 +104,7 @@ def trial(
             cfg,
             path,
             False,
-            tuning_corpus(data, cfg.model.context) if tuning else data,
+            tuning_corpus(data, cfg) if tuning else data,
             True,
             Code(**code) if code else None,
         )
@@ -158,7 +168,7 @@ class Trials:
         Its code is that of `like`, if that is given.
         """
         cfg = _as_trial(cfg, corpus, tuning)
-        data = tuning_corpus(corpus, cfg.model.context) if tuning else corpus
+        data = tuning_corpus(corpus, cfg) if tuning else corpus
         code = self._code(like or cfg, elsewhere=bool(self.pool.workers) or processes > 1)
         identity = identify(cfg, data, origin_of(cfg), code)
         path, reason = find_run(self.folder / "scratch" if tuning else self.folder, label, identity)
