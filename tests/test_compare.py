@@ -48,6 +48,7 @@ def test_arms_are_matched_paired_and_skipped_on_a_rerun(tiny, tmp_path, monkeypa
     by_seed = np.array(seen).reshape(2, 3, -1)
     assert (by_seed == by_seed[:, :1]).all() and (by_seed[0] != by_seed[1]).any()
     assert study.results.parameters.max() / study.results.parameters.min() < 1.015
+    assert "model.dropout=0.1" in outcome.details(study).partition("Where bare differs")[2]
     assert "mine" in neurons.state_zeroed(study) and neurons.half_lives(study)
 
     before = contents(tmp_path / "out")

@@ -39,6 +39,15 @@ def test_a_stored_study_opens_and_takes_more_seeds(source, tmp_path):
     assert more.differences().pairs.tolist() == [3] and before.items() <= contents(folder).items()
 
 
+@stored("searches")
+def test_a_stored_search_opens_and_takes_a_larger_budget(source, tmp_path):
+    search = nb.Search(shutil.copytree(source, tmp_path / "search"))
+    before, options = search.generations["stage1"], search.record["options"] | {"evaluations": 10}
+    space = {key: (bounds.low, bounds.high, bounds.log) for key, bounds in search.stages["stage1"].items()}
+    further = nb.tune(search.defaults, space, search.path, progress=False, **options)
+    assert further.generations["stage1"][:-1] == before and further.differences().pairs.tolist() == [2]
+
+
 @pytest.fixture
 def first_format(tmp_path):
     return nb.Study.open(shutil.copytree(ROOT / "tests/studies/format-1", tmp_path / "study"))

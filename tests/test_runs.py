@@ -142,6 +142,13 @@ def test_any_kept_checkpoint_can_be_sampled_or_started_from(finished, tmp_path):
         nb.train(child_of(finished.path, {"train.init_step": 8}), tmp_path)
 
 
+def test_the_untrained_control_of_a_fine_tuned_run_is_not_its_parent(finished, tmp_path):
+    child = nb.train(child_of(finished.path, {"train.seed": 42}), tmp_path, progress=False)
+    ours, parents = (nb.analysis.specialisation(run, [12], max_tokens=256) for run in (child, finished))
+    assert ours.initial_selectivity.equals(parents.initial_selectivity)
+    assert not ours.initial_selectivity.equals(parents.selectivity)
+
+
 def test_a_finished_child_is_not_passed_off_as_that_of_a_longer_parent(tiny, copy, tmp_path):
     child = nb.train(cfg := child_of(copy), tmp_path / "child", progress=False)
     nb.train(tiny.override({"train.steps": 20}), copy, progress=False)

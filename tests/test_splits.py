@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 import neurobench as nb
 from neurobench.data import hub
 from neurobench.data.folders import SPLIT_WORDS, named_splits
+from neurobench.data.messages import read_conversations
 from neurobench.experiments.trials import tuning_corpus
+from neurobench.trainer.loop import fit
 
 
 def notes(kind, count):
@@ -78,7 +80,7 @@ def test_the_splits_that_files_name_are_honoured(tmp_path, names, pattern):
 def test_the_words_for_splits_are_those_of_datasets():
     from datasets.data_files import SPLIT_KEYWORDS
 
-    assert {str(split): words for split, words in SPLIT_KEYWORDS.items()} == SPLIT_WORDS
+    assert all({*words} <= {*SPLIT_WORDS[str(split)]} for split, words in SPLIT_KEYWORDS.items())
 
 
 def test_a_title_is_no_split():
@@ -224,7 +226,7 @@ def test_a_stream_is_fetched_once_resumes_and_keeps_its_revision(on_the_hub):
     on_the_hub.fails_at, on_the_hub.commit = None, "b" * 40
     corpus = nb.prepare(cfg)
     assert sides(corpus) == (notes("Old", 400), NOTES["validation"])
-    assert sorted(on_the_hub.rows) == NOTES["validation"] + notes("Old", 400)
+    assert sorted(on_the_hub.rows) == NOTES["validation"] + notes("Old", 400) + NOTES["test"]
     assert on_the_hub.loads == [corpus.layout.revision] * 2 == ["a" * 40] * 2
     for batch in (corpus.path.parents[1] / "streams").glob("*/0000003.parquet"):
         batch.write_bytes(batch.read_bytes()[:100])
@@ -276,3 +278,87 @@ def test_a_run_with_nothing_new_to_score_is_refused(tmp_path, monkeypatch, their
     parent = nb.create_run(config(**theirs), "parent")
     with pytest.raises(nb.NeurobenchError, match="the parent learned all of the held-out text"):
         nb.prepare(child_of(parent, **ours))
+
+
+def rows_file(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.mark.parametrize("layout", ["odd first row", "second file", "beside a test file", "labels", "loaded labels"])
+def test_a_split_column_counts_on_every_row(tmp_path, layout):
+    import datasets
+
+    rows = [{"text": text, "split": split} for split, texts in NOTES.items() for text in texts]
+    source = tmp_path / "data"
+    if layout == "odd first row":
+        rows_file(source / "all.jsonl", [{"text": "Other.", "split": "unsupervised"}, *rows])
+    elif layout == "second file":
+        write(source / "a.jsonl", notes("Plain", 200))
+        rows_file(source / "b.jsonl", rows)
+    elif layout == "beside a test file":
+        rows_file(source / "train.jsonl", rows)
+        write(source / "test.jsonl", ["Another secret."])
+    else:
+        table = datasets.Dataset.from_list(rows).class_encode_column("split")
+        table.save_to_disk(source) if layout == "labels" else table.to_parquet(source / "train.parquet")
+    training, held_out = sides(nb.prepare(config(f"hf:{source}" if layout == "loaded labels" else source)))
+    assert not {*NOTES["test"]} & {*training, *held_out} and not {*NOTES["validation"]} & {*training}
+    assert {*NOTES["train"]} <= {*training, *held_out}
+
+
+@pytest.mark.parametrize("name", ["test", "holdout", "held-out", "HeldOut"])
+def test_neither_a_test_split_nor_a_copy_of_it_is_trained_on(tmp_path, name):
+    write(tmp_path / "train.jsonl", NOTES["train"] + NOTES["test"][:2])
+    write(tmp_path / f"{name}.jsonl", NOTES["test"])
+    training, held_out = sides(nb.prepare(config(tmp_path)))
+    assert sorted(training + held_out) == NOTES["train"]
+
+
+def test_a_line_end_does_not_hide_what_a_parent_learned(tmp_path):
+    parent = nb.train(config(source := write(tmp_path / "old.jsonl", NOTES["train"])), tmp_path / "run", progress=False)
+    learned = sides(parent.corpus())[0]
+    other = write(tmp_path / "other.jsonl", [f"{text}\n" for text in learned] + NOTES["validation"])
+    assert sides(nb.prepare(child_of(parent, source, val_source=other)))[1] == NOTES["validation"]
+
+
+def of_format_1(cfg, path):
+    fit(cfg, path, False, nb.prepare(cfg, legacy=True))
+    record = json.loads((path / "config.json").read_text())
+    record.pop("asked_vocabulary", None)
+    (path / "config.json").write_text(json.dumps(record))
+    return nb.Run(path)
+
+
+def test_a_child_of_format_1_scores_nothing_learned_where_documents_are_now_told_apart(tmp_path):
+    texts = notes("Old", 400)
+    parent = of_format_1(config(source := write(tmp_path / "marked.txt", texts)), tmp_path / "run")
+    assert nb.prepare(child_of(parent, source)).fingerprint == parent.corpus().fingerprint
+    held_out = sides(nb.prepare(child_of(parent, source, val_fraction=0.5)))[1]
+    assert held_out and {*held_out} <= {*texts[360:]}
+
+
+@pytest.mark.parametrize("make", [of_format_1, lambda cfg, path: nb.train(cfg, path, progress=False)])
+def test_a_chat_run_with_a_full_vocabulary_goes_on_from_its_own_config(tmp_path, monkeypatch, make):
+    turns = ([{"role": "user", "content": "Who?"}, {"role": "assistant", "content": text}] for text in notes("A", 50))
+    cfg = config(rows_file(tmp_path / "chats.jsonl", turns), tokenizer="bpe")
+    run = make(cfg.override({"model.vocab_size": 270, "model.context": 64}), tmp_path / "run")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty cache"))
+    assert run.config.model.vocab_size == 274 and nb.evaluate(run, step=0)
+    assert nb.train(nb.Config.load(run.path / "config.json", {"train.steps": 3}), run.path).step == 3
+    assert nb.train(run.config.override({"train.steps": 4}), run.path).step == 4
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Do.", "input": "This.", "context": "Here.", "output": "Done."}, "Do.\n\nThis.\n\nHere.Done."),
+        ({"instruction": "Do.", "prompt": "This.", "output": "Done."}, "Do.\n\nThis.Done."),
+        ({"instruction": "Do.", "prompt": "### Do.", "output": "Done."}, "Do.Done."),
+        ({"messages": [{"role": "user", "content": "Do."}], "response": "Done."}, "Do.Done."),
+    ],
+)
+def test_no_part_of_an_exchange_is_dropped(row, expected):
+    (conversation,) = read_conversations([("row 1", row)], config("any").data)
+    assert "".join(message.content for message in conversation.messages) == expected

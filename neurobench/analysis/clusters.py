@@ -17,7 +17,7 @@ from torch import Tensor
 from .reading import Reading
 from .timescales import time_scales
 from .tracing import checked_index
-from ..trainer.run import Run
+from ..trainer.run import UNTRAINED, Run
 
 # %% ../../nbs/08_analysis/04_clusters.ipynb #e5236f3e
 def correlations(reading: Reading, layer: int, signal: str) -> Tensor:
@@ -36,7 +36,9 @@ def cluster_neurons(
     run: Run, layer: int = 0, clusters: int = 8, signal: str = "state", step: int | None = None, **options: Any
 ) -> pd.DataFrame:
     """Each neuron's cluster, largest first, with its time scales if it has any."""
-    trained, initial = (correlations(Reading.of(run, at, **options), layer, signal).abs().numpy() for at in (step, 0))
+    trained, initial = (
+        correlations(Reading.of(run, at, **options), layer, signal).abs().numpy() for at in (step, UNTRAINED)
+    )
     checked_index("cluster", clusters - 1, len(trained))
     found = AgglomerativeClustering(clusters, metric="precomputed", linkage="complete").fit_predict(1 - trained)
     cluster = np.argsort(np.argsort(-np.bincount(found), stable=True))[found]

@@ -18,7 +18,7 @@ from .reading import Reading
 from .tracing import as_run, require_signal
 from ..errors import NeurobenchError
 from ..members.signals import Signal, tap
-from ..trainer.run import Run
+from ..trainer.run import UNTRAINED, Run
 
 # %% ../../nbs/08_analysis/12_gradients.ipynb #7019b910
 def _by_lag(reading: Reading, rows: int) -> pd.DataFrame:
@@ -49,7 +49,7 @@ def _by_lag(reading: Reading, rows: int) -> pd.DataFrame:
 
 def gradient_by_lag(run: Run, rows: int = 16, step: int | None = None, **options: Any) -> pd.DataFrame:
     """Gradient sizes by layer and lag on `rows` held-out sequences, with the untrained model's beside them."""
-    trained, initial = (_by_lag(Reading.of(run, at, **options), rows) for at in (step, 0))
+    trained, initial = (_by_lag(Reading.of(run, at, **options), rows) for at in (step, UNTRAINED))
     return trained.join(initial[["recurrence", "loss"]].add_prefix("initial_"))
 
 

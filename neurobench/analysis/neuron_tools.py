@@ -20,6 +20,7 @@ from .timescales import half_life, realised_decay
 from .tracing import Subject, Text, as_run, checked_index, model_of, trace
 from ..errors import NeurobenchError
 from ..model.language_model import LanguageModel
+from ..trainer.run import UNTRAINED
 
 # %% ../../nbs/08_analysis/06_neuron_tools.ipynb #b5bc0846
 def _sample(subject: Subject) -> Tensor:
@@ -64,7 +65,9 @@ def _histograms(model: Subject, input_ids: Text | None, name: str, label: str) -
     trained = {layer: values for layer, values in extract_neuron_params(model, input_ids).items() if name in values}
     if not trained:
         raise NeurobenchError(f"bank {model_of(model).shape.bank!r} has no {name} to plot")
-    initial = {} if isinstance(model, LanguageModel) else extract_neuron_params(as_run(model), input_ids, step=0)
+    initial = (
+        {} if isinstance(model, LanguageModel) else extract_neuron_params(as_run(model), input_ids, step=UNTRAINED)
+    )
     figure, panels = new_figure(len(trained), (3.2, 2.5), sharey=True)
     for axes, (layer, values) in zip(panels, trained.items(), strict=True):
         if initial:

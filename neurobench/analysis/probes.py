@@ -22,7 +22,7 @@ from .canvas import new_figure
 from .reading import Reading
 from .tracing import as_run, trace
 from ..errors import NeurobenchError, suggest
-from ..trainer.run import Run
+from ..trainer.run import UNTRAINED, Run
 
 # %% ../../nbs/08_analysis/11_probes.ipynb #b5f90664
 Labels = str | Callable[[list[str]], Sequence[Hashable]] | Mapping[str, Hashable]
@@ -98,7 +98,9 @@ def probe(
 ) -> pd.DataFrame:
     """By layer, the accuracy for the trained model, for the untrained one, with shuffled labels, and by chance."""
     run, options = as_run(run), options | {"max_tokens": max_tokens}
-    (trained, found, documents), (untrained, _, _) = (_examples(run, labels, signal, at, options) for at in (step, 0))
+    (trained, found, documents), (untrained, _, _) = (
+        _examples(run, labels, signal, at, options) for at in (step, UNTRAINED)
+    )
     fit, test = next(GroupShuffleSplit(1, test_size=0.25, random_state=0).split(found, groups=documents))
     shuffled = np.random.default_rng(0).permutation(found[fit])
 

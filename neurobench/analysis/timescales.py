@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .reading import Reading
 from .tracing import as_run, signal_shapes
-from ..trainer.run import Run
+from ..trainer.run import UNTRAINED, Run
 
 # %% ../../nbs/08_analysis/03_timescales.ipynb #2a34f1ee
 def half_life(decay: Tensor) -> Tensor:
@@ -60,8 +60,8 @@ def specialisation(run: Run, steps: Sequence[int] | None = None, **options: Any)
     """Time scales at each of `steps` (default: every checkpoint), beside each neuron's initial ones."""
     run = as_run(run)
     steps = steps or list(run.checkpoints)
-    by_step = {step: time_scales(run, step, **options) for step in {0, *steps}}
-    initial = by_step[0][["half_life", "selectivity"]].add_prefix("initial_")
+    by_step = {step: time_scales(run, step, **options) for step in {run.chosen_step(UNTRAINED), *steps}}
+    initial = by_step[run.chosen_step(UNTRAINED)][["half_life", "selectivity"]].add_prefix("initial_")
     return pd.concat([by_step[step].assign(step=step).join(initial) for step in steps], ignore_index=True)
 
 # %% ../../nbs/08_analysis/03_timescales.ipynb #c2460f9b
@@ -83,7 +83,7 @@ def token_effects(
 ) -> pd.DataFrame:
     """Tokens from the one that flushes most to the one that retains most, with the untrained model's figure."""
     run = as_run(run)
-    table, initial = (_flush(Reading.of(run, at, **options), layer) for at in (step, 0))
+    table, initial = (_flush(Reading.of(run, at, **options), layer) for at in (step, UNTRAINED))
     table = table.assign(initial_flush=initial.flush)[table["count"] >= min_count].sort_values("flush", ascending=False)
     table.insert(0, "token", run.tokenizer.names(table.index.tolist()))
     return table.rename_axis("id")

@@ -145,7 +145,9 @@ class Config:
     def load(cls, source: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> "Config":
         """A preset, or a TOML or JSON file, with dotted `overrides` on top."""
         (preset, written), overrides = _read(source), flatten(overrides or {})
-        written = _with_asked_vocabulary(written, written.pop("asked_vocabulary", None), overrides)
+        asked = written.pop("asked_vocabulary", None)
+        fitted = written.get("model.vocab_size")
+        written = _with_asked_vocabulary(written, asked, overrides)
         inherited = _with_parents_model(preset, (written | overrides).get("train.init_from")) | written
         _refuse_unknown(inherited)
         config = _resolve(inherited, overrides)
@@ -154,7 +156,7 @@ class Config:
                 acting = _resolve(inherited, {}).flat()
                 idle = {key: value for key, value in idle.items() if key not in acting}
             config.override(idle)  # refuses those that act neither with the overrides nor without
-        return config
+        return replace(config, asked_vocabulary=asked) if config.model.vocab_size == fitted else config
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> "Config":

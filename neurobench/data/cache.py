@@ -11,6 +11,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,9 @@ from typing import Any
 from filelock import FileLock
 
 from ..config.core import Config
-from ..config.data import NEWER_THAN_FORMAT_1, SYMBOL_TASKS
+from ..config.data import ALL_HELD_OUT, NEWER_THAN_FORMAT_1, SYMBOL_TASKS
 from ..config.machine import machine
-from .conversations import encode_conversations
+from .conversations import chat_ids, encode_conversations
 from .corpus import Corpus, add_digests
 from .folders import local_files
 from .messages import is_conversation
@@ -119,6 +120,17 @@ def _last_start(run: Path | None) -> dict[str, Any]:
     return {}
 
 
+def _learned_as_read_today(run: RunFolder, corpus: Corpus) -> Learned:
+    """Format 1 read a file as one document, where today's rules may find many. Those that it may have reached."""
+    whole = {"tokenizer": run.path / "tokenizer.json", "val_fraction": ALL_HELD_OUT}
+    if "<|endoftext|>" not in corpus.tokenizer.decode(corpus.tokens[: 1 << 18].tolist()):
+        return Learned()
+    today = prepare(run.config.override({"data": whole, "train.init_from": None}), False, progress=False)
+    reached = 1 - run.config.data.val_fraction / 2
+    today.layout = replace(today.layout, split=int(reached * len(today.tokens)))
+    return learned_from(today)
+
+
 def _learned_by(run: RunFolder) -> Learned:
     """What a run and its ancestors learned."""
     if (run.path / _LEARNED).exists():
@@ -129,6 +141,8 @@ def _learned_by(run: RunFolder) -> Learned:
         if corpus.fingerprint != run.provenance["data_fingerprint"]:
             raise NeurobenchError(f"{run.config.data.source} has changed")
         learned = learned_from(corpus)
+        if is_legacy(corpus.path.name) and not corpus.layout.aligned:
+            learned = learned.joined(_learned_as_read_today(run, corpus))
         return learned.joined(_inherited(origin_of(run.config)))
     except NeurobenchError as error:
         logging.getLogger("neurobench").warning("%s: cannot tell all of the text that it learned (%s)", run.path, error)
@@ -188,6 +202,28 @@ def _require_fit(corpus: Corpus, cfg: Config, for_training: bool) -> None:
         raise NeurobenchError(f"data.source: {source} is too short: {sizes}, and model.context is {context}")
 
 # %% ../../nbs/06_data/14_cache.ipynb #37d92a5d
+def _has_parents_split(cfg: Config, origin: Origin | None) -> bool:
+    """Whether it goes on with the one file of a parent of format 1, whose held-out text is then the one to use."""
+    if not (origin and origin.parent and is_legacy(_last_start(origin.parent.path).get("corpus", "v"))):
+        return False
+    theirs, ours = (config.data.model_dump(exclude={"tokenizer"}) for config in (origin.parent.config, cfg))
+    if theirs != ours or not (ours["source"] in TASKS or Path(ours["source"]).expanduser().is_file()):
+        return False
+    with suppress(NeurobenchError):
+        again = prepare(origin.parent.config, out=origin.parent.path, progress=False)
+        return again.fingerprint == origin.parent.provenance["data_fingerprint"]
+    return False
+
+
+def _aim(cfg: Config, out: Path | None) -> int:
+    """The vocabulary that BPE was asked for. A stored config has the one that came of it, with any chat tokens."""
+    if not cfg.asked_vocabulary and out and (out / "tokenizer.json").exists():
+        tokenizer = Tokenizer.load(out / "tokenizer.json")
+        if tokenizer.vocab_size == cfg.model.vocab_size and is_legacy(_last_start(out).get("corpus", "v")):
+            return cfg.model.vocab_size - len(chat_ids(tokenizer))
+    return cfg.asked_vocabulary or cfg.model.vocab_size
+
+
 def _at_revision(settings: dict[str, Any], revision: str, progress: bool) -> Corpus:
     with suppress(NeurobenchError):
         if (corpus := _cached(recipe(Config.stored(settings), progress)[0])).layout.revision == revision:
@@ -202,10 +238,12 @@ def prepare(
 ) -> Corpus:
     """The corpus of `cfg`, built if the cache does not have it whole; `out` is the run's folder, if it has one."""
     origin, start, data = origin_of(cfg, out), _last_start(out), cfg.data
-    legacy = (legacy or is_legacy(start.get("corpus", "v"))) and not (data.split or data.val_source)
+    legacy = legacy or (is_legacy(start["corpus"]) if start else _has_parents_split(cfg, origin))
+    legacy = legacy and not (data.split or data.val_source)
     if not start:
         _require_unambiguous(data.source)
     read = cfg.flat() | ({"train.init_from": None, "data.tokenizer": str(origin.tokenizer)} if origin else {})
+    read["model.vocab_size"] = _aim(cfg, out)
     corpus = (
         _cached(*recipe(Config.stored(read), progress, legacy))
         if not start.get("revision")

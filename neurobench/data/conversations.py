@@ -22,7 +22,7 @@ from ..config.core import Config
 from .corpus import Layout, seal, token_dtype
 from .messages import ROLES, Conversation, read_conversations
 from .sources import Read, Source
-from .splits import sides, without_copies
+from .splits import sides, without_copies, without_tests
 from .tokenizer import Tokenizer, make_tokenizer
 from ..errors import NeurobenchError
 
@@ -87,11 +87,12 @@ def encode_conversations(
         return max(0, min(int((1 - data.val_fraction) * count), count - 1))
 
     named = source.held_out and partial(of, source.held_out)
-    two_sides = None if legacy else sides(partial(of, source.training), named, data, folder)
-    count = 0 if two_sides else _count(of(source.training), data.max_tokens)
+    candidates = without_tests(partial(of, source.training), map(of, source.tests), data)
+    two_sides = None if legacy else sides(candidates, named, data, folder)
+    count = 0 if two_sides else _count(candidates(), data.max_tokens)
 
     def parts() -> tuple[Iterator[Conversation], Iterator[Conversation]]:
-        return two_sides() if two_sides else (islice(stream := of(source.training), before_the_end(count)), stream)
+        return two_sides() if two_sides else (islice(stream := candidates(), before_the_end(count)), stream)
 
     def texts() -> Iterator[str]:
         return (message.content for messages, _ in parts()[0] for message in messages)

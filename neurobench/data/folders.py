@@ -18,8 +18,9 @@ from ..errors import NeurobenchError
 
 # %% ../../nbs/06_data/02_folders.ipynb #dc27c65b
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation|dataset[-_]?card)([-_][a-z]{2,6}|\.[a-z]{2})?(\.(md|txt|rst|cff|bib))?"
-    r"|(dataset_(info|infos|dict)|state|config|metadata|tokenizer|tokenizer_config)\.json|cache-\w+\.arrow",
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|dataset[-_]?card)([-_](mit|apache|bsd|gpl|data|code)|[-_.][a-z]{2})?(\.(md|txt|rst|cff|bib))?"
+    r"|(dataset_(info|infos|dict)|state|config|metadata|tokenizer|tokenizer_config)\.json|cache-\w+\.arrow"
+    r"|(vocab|merges|special_tokens_map|sha\d+sums|md5sums|checksums)\.(txt|json)|metadata\.(jsonl|csv)",
     re.IGNORECASE,
 )
 
@@ -34,6 +35,8 @@ def files_below(folder: Path, links: bool = True) -> list[Path]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(parent, name) for name in names if not name.startswith(".")]
+    for link in (file for file in files if links and not file.exists()):
+        raise NeurobenchError(f"{link}: is a link that leads nowhere; mend it or remove it")
     return sorted(filter(Path.is_file, files))
 
 
@@ -61,14 +64,14 @@ def local_files(source: str, legacy: bool = False) -> list[Path]:
 
 # %% ../../nbs/06_data/02_folders.ipynb #c3b701ec
 SPLIT_WORDS = {
-    "test": ["test", "testing", "eval", "evaluation"],
+    "test": ["test", "testing", "eval", "evaluation", "tests", "holdout", "heldout"],
     "validation": ["validation", "valid", "dev", "val"],
     "train": ["train", "training"],
 }
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub(r"(?i)(h[eo]ld)[-_ ]?out", "holdout", name))
 
 
 def split_of(name: str) -> str | None:
@@ -97,7 +100,13 @@ def named_splits(files: Sequence[Path], wanted: str | None = None) -> dict[str, 
         others = [file for file in files if splits[file] in (None, "train", split_of(wanted))]
         splits |= {file: wanted for file in others if pattern.search(paths[file].as_posix())}
     found: dict[str, list[Path]] = {}
-    drop_unnamed = "train" in splits.values() and {*splits.values()} & {"validation", "test"}
+    drop_unnamed = "train" in splits.values() and (
+        {*splits.values()} & {"validation", "test"} or Path(root, "dataset_dict.json").exists()
+    )
+    if None in splits.values() and not drop_unnamed:  # among files that name no split, one may do so by chance
+        for kind in {"validation", "test"} & {*splits.values()}:
+            names = ", ".join([str(paths[file]) for file in files if splits[file] == kind][:5])
+            logging.getLogger("neurobench").warning("%s: its names make %s the %s split", root, names, kind)
     for file, split in splits.items():
         found.setdefault(split or ("" if drop_unnamed else "train"), []).append(file)
     if unnamed := found.pop("", []):

@@ -101,6 +101,8 @@ def text_pieces(records: Iterable[Record], data: DataConfig) -> Iterator[Piece]:
     for where, value in records:
         if isinstance(value, dict):
             key = wanted if wanted in value else list(value)[find_column(list(value), wanted, where)]
+            if value[key] is None and any(map(value.get, CONVERSATION_COLUMNS[:3])):
+                raise NeurobenchError(f"{where}: a conversation among rows of text; keep one kind in a source")
             yield from document(value[key], where)
         elif isinstance(value, Piece):
             yield value
@@ -213,6 +215,14 @@ def _read_json(path: Path, data: DataConfig) -> Iterator[Record]:
         yield from (_json_array if is_array and not is_message else json_lines)(file, str(path))
 
 # %% ../../nbs/06_data/00_formats.ipynb #ba25ae7d
+def _rows(batch: Any, data: DataConfig, where: str) -> list[dict[str, Any]]:
+    rows = batch.select(needed_columns(batch.schema.names, data, where)).to_pylist()
+    features = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    if "split" in batch.schema.names and (names := features.get("split", {}).get("names")):  # a ClassLabel
+        return [row | {"split": dict(enumerate(names)).get(row["split"])} for row in rows]
+    return rows
+
+
 def _read_columns(path: Path, data: DataConfig) -> Iterator[Record]:
     import pyarrow.ipc
     import pyarrow.parquet
@@ -228,11 +238,7 @@ def _read_columns(path: Path, data: DataConfig) -> Iterator[Record]:
             batches = map(table.get_batch, range(table.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(file)
-        rows = (
-            row
-            for batch in batches
-            for row in batch.select(needed_columns(batch.schema.names, data, where)).to_pylist()
-        )
+        rows = (row for batch in batches for row in _rows(batch, data, where))
         yield from ((f"{where}, row {number}", row) for number, row in enumerate(rows, 1))
 
 # %% ../../nbs/06_data/00_formats.ipynb #47cfe7c7
@@ -311,7 +317,11 @@ def _read_csv(path: Path, data: DataConfig, legacy: bool = False) -> Iterator[Re
     columns = needed_columns(names, data, str(path))
     with _open_text(path, data) as file:
         rows = csv_cells(file, columns, str(path), quoted=quoted)
-        yield from ((where, dict(zip(columns, cells, strict=True))) for where, cells in rows if any(cells))
+        yield from (
+            (where, dict(zip(columns, cells, strict=True)))
+            for where, cells in rows
+            if any(cells) and (legacy or cells != columns)
+        )
 
 # %% ../../nbs/06_data/00_formats.ipynb #7694cd70
 READERS: dict[str, Callable[[Path, DataConfig], Iterator[Record]]] = {
@@ -358,6 +368,8 @@ def read_records(files: Iterable[Path], data: DataConfig, legacy: bool = False) 
         else:
             read = READERS.get(format_of(path) or "", _read_by_content)
         advice = "if it is text, set data.encoding, for example to cp1252 or utf-16"
+        if path.stat().st_size < 200 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise NeurobenchError(f"{path}: is only a Git LFS pointer; fetch the file with `git lfs pull`")
         with reading(path, EOFError, zlib.error, lzma.LZMAError, encoding_advice=advice):
             yield from read(path, data)
 

@@ -91,6 +91,10 @@ def _records(batches: Callable[[], Any], data: DataConfig, name: str, split: str
         yield from ((f"{name}, {split}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def _split_by_name(names: list[str], row: dict[str, Any]) -> dict[str, Any]:
+    return {"split": dict(enumerate(names)).get(row["split"])}
+
+
 def open_dataset(
     name: str, data: DataConfig, progress: bool = True
 ) -> tuple[dict[str, Callable[[], Iterator[Record]]], str | None]:
@@ -104,6 +108,9 @@ def open_dataset(
         loaded = datasets.load_dataset(name, data.subset, revision=commit, streaming=local or streamed)
     readers: dict[str, Callable[[], Iterator[Record]]] = {}
     for split, rows in loaded.items():
+        if labels := getattr((rows.features or {}).get("split"), "names", None):  # a ClassLabel
+            features = datasets.Features({**rows.features, "split": datasets.Value("string")})
+            rows = rows.map(partial(_split_by_name, labels), features=features)
         batches = partial(rows.iter, _BATCH)
         if streamed and not local:
             folder = machine().cache / "streams" / digest([name, data.subset, commit, split, data.text_column])[:24]

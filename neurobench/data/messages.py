@@ -70,8 +70,10 @@ def _exchange(fields: dict[str, Any]) -> list[Any]:
     asked, answer = _first(fields, ("instruction", "prompt")), _first(fields, _ANSWERS)
     if isinstance(asked, list) and isinstance(answer, list):
         return [*({**_fields(message), "weight": 0} for message in asked), *answer]
-    if given := _first(fields, ("input", "context")):
-        asked = f"{asked}\n\n{given}" if asked else given
+    for name in ("prompt", "input", "context"):
+        given = fields.get(name)
+        if given and not (name == "prompt" and str(asked) in str(given)):  # which may be the instruction, dressed up
+            asked = f"{asked}\n\n{given}" if asked else given
     history = _listed(fields.get("history")) or []
     earlier = [text for pair in history for text in pair] if all(isinstance(pair, list) for pair in history) else [None]
     return [{"role": ROLES[1 + turn % 2], "content": text} for turn, text in enumerate([*earlier, asked, answer])]
@@ -141,6 +143,9 @@ def read_conversations(records: Iterable[Record], data: DataConfig, legacy: bool
         written = list(map(_respelled, written)) if isinstance(written, list) else []
         weights = [legacy or _is_learned(message, f"{where}: message {at}") for at, message in enumerate(written, 1)]
         messages = conversation(written, where)
+        if messages[-1].role == "user" and (answer := _first(fields, _ANSWERS)):
+            messages.append(_message({"role": "assistant", "content": answer}, f"{where}: the answer"))
+            weights.append(True)
         if not any(message.role == "assistant" for message in messages):
             raise NeurobenchError(f"{where}: no message is the assistant's, so there is nothing to learn")
         learned = [weight and message.role == "assistant" for weight, message in zip(weights, messages, strict=True)]

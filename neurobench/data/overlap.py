@@ -30,11 +30,13 @@ def _edges(corpus: Corpus) -> NDArray[np.int64]:
     return np.concatenate([*found, [len(tokens)]])
 
 
-def _keys(corpus: Corpus, spans: Iterable[tuple[int, int]]) -> NDArray[np.uint64]:
-    """A key for the tokens of each span. Two million of them stand for a longer one, with its length."""
+def _keys(corpus: Corpus, spans: Iterable[tuple[int, int]], most: int | None = None) -> NDArray[np.uint64]:
+    """A key for the tokens of each span, white space aside. Two million of them stand for a longer one."""
+    visible = corpus.tokenizer.visible
 
     def key(start: int, stop: int) -> int:
-        return content_key(corpus.tokens[start : min(stop, start + (1 << 21))].astype(np.uint32)) ^ (stop - start)
+        tokens = corpus.tokens[start : min(stop, start + (1 << 21))]
+        return content_key(tokens[visible[tokens]][:most].astype(np.uint32))
 
     return np.fromiter((key(start, stop) for start, stop in spans), np.uint64)
 
@@ -53,7 +55,7 @@ class Learned(NamedTuple):
 
 
 def _head_keys(corpus: Corpus, spans: Iterable[tuple[int, int]]) -> NDArray[np.uint64]:
-    return _keys(corpus, ((start, min(stop, start + _HEAD)) for start, stop in spans))
+    return _keys(corpus, ((start, min(stop, start + 8 * _HEAD)) for start, stop in spans), _HEAD)
 
 
 def learned_from(corpus: Corpus) -> Learned:

@@ -7,8 +7,9 @@ __all__ = ['Read', 'Source', 'open_source']
 
 # %% ../../nbs/06_data/05_sources.ipynb #eb8ded6a
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Source(NamedTuple):
     training: Read
     held_out: Read | None = None  # None if some of `training` has to be held out
     revision: str | None = None  # the commit of a data set on the Hub
+    tests: Sequence[Read] = ()  # of which training is to have no copy
 
 # %% ../../nbs/06_data/05_sources.ipynb #94fe49f2
 def _dataset_name(data: DataConfig, legacy: bool = False) -> str | None:
@@ -51,9 +53,21 @@ def _rows_of(read: Read, split: str) -> Iterator[Record]:
 
 def _by_column(splits: dict[str, Read]) -> dict[str, Read]:
     read = splits.get("train")
-    if len(splits) > 1 or not read or not split_of(_split_in(next(read(), ("", None))[1])):
+    if len(splits) > 1 or not read or not any(_has_split(row) for _, row in islice(read(), 100)):
         return splits
-    return {name: partial(_rows_of, read, name) for name in sorted({_split_in(row) or "train" for _, row in read()})}
+    names = sorted({_split_in(row) or "train" for _, row in read()})
+    return (
+        {name: partial(_rows_of, read, name) for name in names} if any(map(split_of, {*names} - {"train"})) else splits
+    )
+
+
+def _has_split(value: Any) -> bool:
+    return isinstance(value, dict) and ("split" in value or "Split" in value)
+
+
+def _without_rows_of(kinds: set[str], read: Read) -> Iterator[Record]:
+    """A row that says it is of one of those splits is left out, wherever it stands."""
+    return (record for record in read() if not _has_split(record[1]) or split_of(_split_in(record[1])) not in kinds)
 
 # %% ../../nbs/06_data/05_sources.ipynb #ab965f95
 def _splits(
@@ -121,11 +135,14 @@ def open_source(data: DataConfig, legacy: bool = False, progress: bool = True) -
         training = _training_split(splits, data)
         if legacy or data.all_held_out:
             return Source(splits[training], None, revision)
+        others = {"test", "validation"} - {split_of(training)}
+        read = partial(_without_rows_of, others, splits[training])
+        tests = [splits[name] for name in _of_kind(splits, "test")]
         if data.val_source:
             theirs, _ = open_other()
-            names = _of_kind(theirs, "validation") or _of_kind(theirs, "train") or list(theirs)
-            return Source(splits[training], theirs[names[0]], revision)
+            names = _of_kind(theirs, "validation") or _of_kind(theirs, "test") or list(theirs)
+            return Source(read, theirs[names[0]], revision, tests)
         names = [name for name in _of_kind(splits, "validation") if name != training]
-        return Source(splits[training], splits[names[0]] if names else None, revision)
+        return Source(read, splits[names[0]] if names else None, revision, tests)
 
     return content, opened

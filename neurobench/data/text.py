@@ -21,7 +21,7 @@ from ..config.core import Config
 from .corpus import Layout, seal, token_dtype
 from .formats import Piece, text_pieces
 from .sources import Read, Source
-from .splits import sides, without_copies
+from .splits import sides, without_copies, without_tests
 from .tokenizer import Tokenizer, make_tokenizer
 from ..errors import NeurobenchError
 
@@ -155,12 +155,14 @@ def encode_text(source: Source, cfg: Config, folder: Path, legacy: bool = False,
     def pieces_of(read: Read) -> Iterator[Piece]:
         return text_pieces(read(), data)
 
+    candidates = without_tests(partial(pieces_of, source.training), map(pieces_of, source.tests), data)
+
     def whole() -> Iterator[Piece]:
-        pieces = pieces_of(source.training)
+        pieces = candidates()
         return pieces if legacy or data.all_held_out else without_copies(pieces)
 
     named = source.held_out and partial(pieces_of, source.held_out)
-    two_sides = None if legacy else sides(partial(pieces_of, source.training), named, data, folder)
+    two_sides = None if legacy else sides(candidates, named, data, folder)
     if two_sides:
         learned_from = two_sides()[0]
     else:

@@ -110,6 +110,11 @@ class Tokenizer:
         return min(set(self.backend.get_vocab().values()) - others, default=self.boundary)
 
     @cached_property
+    def visible(self) -> NDArray[np.bool_]:
+        """For each id, whether it writes anything but white space."""
+        return np.array([not name.isspace() for name in self.names(range(self.vocab_size))])
+
+    @cached_property
     def lost(self) -> int | None:
         """The id that stands for text which the tokenizer cannot write, whatever the tokenizer calls it."""
         if isinstance(model := self.backend.model, models.Unigram):

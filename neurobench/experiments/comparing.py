@@ -121,7 +121,8 @@ def compare(
     spreading = Spreading.checked(**{"workers": workers, "threads": threads} | shared)
     folder = machine().runs / "compare" if out is None else Path(out).expanduser()
     if (path := folder / "study.json").exists() and read_versioned(path, "study")["format_version"] == 1:
-        logging.getLogger("neurobench").warning("training again, because neurobench 0.1.0 made the runs in %s", folder)
+        message = "training again, because neurobench 0.1.0 made the runs in %s; the default schedule and split differ"
+        logging.getLogger("neurobench").warning(message, folder)
     if rank():
         serve()
         return Study.open(folder)

@@ -22,7 +22,7 @@ from ..trainer.run import Run
 
 # %% ../../nbs/13_reports/02_neurons.ipynb #9be2c5f1
 def _representatives(study: Study) -> dict[str, Run]:
-    finished = [(arm, run) for (arm, _), run in study.runs.items() if run.status == "finished" and 0 in run.checkpoints]
+    finished = [(arm, run) for (arm, _), run in study.runs.items() if run.status == "finished"]
     return {arm: next(run for name, run in finished if name == arm) for arm, _ in finished if arm in study.arms[:6]}
 
 
@@ -107,6 +107,8 @@ def explorer(study: Study) -> Section | None:
     from neurobench.widgets.opening import explore
 
     arm, run = runs.popitem()
+    if run.corpus().layout.conversations:  # plain text would show it out of its format; `talk` has its signals
+        return None
     prompt = run.tokenizer.decode(_held_out_ids(run, min(48, run.config.model.context // 2 + 1))).strip("\ufffd")
     panel = explore(run, prompt or None, title=arm)
     part = section("Explore", "Drag across the heatmap, or use the arrow keys. Click a neuron to follow it.")

@@ -74,8 +74,8 @@ def other_scores(study: Study) -> Section | None:
     )
     table = cells.pivot_table(index="arm", columns="metric", values="cell", aggfunc="first", sort=False)
     text = (
-        "Each arm less its control: ▲ better, ▼ worse, ? no verdict. Holm's correction is over the arms of "
-        "each score and not over the scores, so among many of them an odd mark is to be expected."
+        "Each arm less its control: ▲ better, ▼ worse, ? no verdict; no mark is inconclusive. Holm's correction "
+        "is over the arms of each score and not over the scores, so among many of them an odd mark is to be expected."
     )
     return section("Other scores", text, table=table.rename_axis(columns=None).reset_index())
 
@@ -119,6 +119,16 @@ def as_words(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in portable(settings).items())
 
 
+def _differences_from(first: str, study: Study) -> list[tuple[str, str]]:
+    """The settings in which each other arm differs from the `first`."""
+    settings = {arm: run.config.flat() | {"train.seed": None} for (arm, _), run in study.runs.items()}
+    base = settings.pop(first)
+    return [
+        (f"Where {arm} differs", as_words({key: value for key, value in own.items() if base.get(key, ...) != value}))
+        for arm, own in settings.items()
+    ]
+
+
 def details(study: Study) -> Section:
     table = study.results.filter(["arm", "seed", "status", "loss", "tokens_per_second", "error"])
     if "error" in table:
@@ -127,6 +137,7 @@ def details(study: Study) -> Section:
     (arm, _), run = next(iter(study.runs.items()))
     quotes = [
         (f"Settings of {arm}", as_words(run.config.flat())),
+        *_differences_from(arm, study),
         ("Provenance", json.dumps(run.provenance["starts"][-1])),
     ]
     return section("Runs", f"Every run, whatever became of it. {time_spent(study.timing)}", table=table, quotes=quotes)

@@ -19,7 +19,7 @@ from ..analysis.tracing import Trace
 from ..errors import NeurobenchError
 from ..members.signals import SignalError
 from ..model.sizing import count_parameters
-from ..trainer.run import Run
+from ..trainer.run import UNTRAINED, Run
 
 # %% ../../nbs/12_widgets/01_views.ipynb #ed1a8887
 def _plain(values: Tensor) -> Any:
@@ -86,7 +86,7 @@ def neuron_card(run: Run, step: int, layer: int, neuron: int, signal: str) -> di
     with suppress(SignalError):  # a signal that cannot be edited has no cost
         cost = ablate_neurons(run, layer, [neuron], signal, step=step, **budget).cost
         card["cost"] = _plain(torch.tensor(cost.tolist()))[0]
-    for name, at in (("half_life", step), ("initial_half_life", 0)):
+    for name, at in (("half_life", step), ("initial_half_life", run.chosen_step(UNTRAINED))):
         if ("scales", at) not in run.memo:
             run.memo["scales", at] = time_scales(run, at, **budget).set_index(["layer", "neuron"]).half_life
         if (layer, neuron) in run.memo["scales", at].index:

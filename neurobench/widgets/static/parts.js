@@ -101,13 +101,13 @@ function trajectoriesPart(panel) {
       return panel.baseline && !panel.difference ? [{ ...of(panel.baseline), dashed: true }, of(panel.shown)] : [of(panel.shown)];
     });
     const xRange = panel.zoom.token.map((edge) => edge - 0.5);
-    box = lineChart(canvas, lines, { height: 150, xRange, xLabel: "token", yLabel: panel.view.signal });
+    box = lineChart(canvas, lines, { height: 150, xRange, xLabel: "token", yLabel: (panel.difference ? "change in " : "") + panel.view.signal });
   }
   function move() {
     panel.place(line, box);
     const entry = (neuron, i) =>
       h("span", {}, swatch(SERIES[i % SERIES.length]), `neuron ${neuron}: `, h("output", {}, number(panel.value(panel.cursor, neuron))));
-    const note = !panel.picked.length ? "pick a neuron to follow it" : panel.baseline && !panel.difference ? "dashed: before" : "";
+    const note = !panel.picked.length ? "pick a neuron to follow it" : panel.difference ? "after minus before" : panel.baseline ? "dashed: before" : "";
     legend.replaceChildren(...panel.picked.map(entry), h("span.hint", {}, note));
   }
   return { node: h("section", {}, h("div.plot", {}, canvas, line), legend), draw, move };
@@ -153,7 +153,7 @@ function interventionPart(panel) {
     const neurons = whole.selected ? null : panel.picked;
     frame.send({ intervention: { kind: kind.value, layer: panel.view.layer, neurons, at: panel.cursor, value: argument } });
   }
-  const clear = h("button", { onclick: () => (frame.send({ intervention: {} }), kind.focus()) }, "Clear");
+  const clear = h("button", { onclick: () => (frame.send({ intervention: {} }), frame.root.focus({ preventScroll: true })) }, "Clear");
   const difference = h("input", { type: "checkbox", onchange: () => panel.showDifference(difference.checked) });
   const [summary, toggle] = [h("p.effect"), h("label", {}, difference, "show the difference")];
   function draw() {

@@ -86,7 +86,7 @@ function synapsesPart(panel) {
     keyBars(pools, labels, [bars(pool, POOL, 0.1, 0.8), bars(released, RELEASED, 0.1, 0.8)], 1, "share of a full pool");
     keyBars(weights, labels, [bars(tired, TIRED, 0.1, 0.4), bars(rested, RESTED, 0.5, 0.4)], Math.max(...tired, ...rested), "attention");
     const best = rested.indexOf(Math.max(...rested));
-    readout.textContent = `strongest key ${keys[best]} “${labels[best]}”: pool ${number(pool[best])}, attention ${number(tired[best])}, without fatigue ${number(rested[best])}`;
+    readout.textContent = `best-matching key ${keys[best]} “${labels[best]}”: pool ${number(pool[best])}, attention ${number(tired[best])}, without fatigue ${number(rested[best])}`;
     panel.place(line, box);
   }
 
