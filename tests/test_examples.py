@@ -68,7 +68,7 @@ def test_the_readme(newcomer, tmp_path):
     assert list(tmp_path.glob("runs/*/report.html"))
 
 
-@pytest.mark.parametrize("name", ["guide.md", "workbench.md"])
+@pytest.mark.parametrize("name", ["guide.md", "runs.md", "workbench.md"])
 def test_the_manual(newcomer, name, monkeypatch):
     monkeypatch.setattr(runner, "run_job", lambda job, parameters: job_class(job).of(parameters).check())
     follow(ROOT / "docs" / name, {"nb": nb, "run": nb.train(cfg := nb.Config.load(), progress=False), "cfg": cfg})

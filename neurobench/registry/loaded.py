@@ -127,7 +127,8 @@ class _Walk:
             self.note({name: sys.modules[name] for name in imported}, every=True)
             self.note(vars(function))
         defaults = self.describe([function.__defaults__, function.__kwdefaults__])
-        return f"code {' '.join(_instructions(code))} {defaults}"
+        rewritten = " by pytest" * any("@pytest_ar" in inner.co_names for inner in _nested(code))
+        return f"code{rewritten} {' '.join(_instructions(code))} {defaults}"
 
     def _class(self, cls: type) -> str:
         for base in filter(self._enter, cls.__mro__):
@@ -197,17 +198,18 @@ def written_names(cls: type) -> frozenset[str]:
 
 
 def loaded_digests(cls: type, built_in: bool = False) -> dict[str, str]:
-    """A digest for each name of the user's that `cls` reaches. That of code starts with the Python version."""
+    """A digest for each name of the user's that `cls` reaches. That of code starts with what compiled it."""
     digests: dict[str, str] = {}
     for name, described in sorted(_walked(cls, built_in).found.items()):
         text = "\n".join(sorted(described))
         python = "{}.{}:".format(*sys.version_info) if "code " in text else ""
+        python = "pytest " * ("code by pytest" in text) + python  # which rewrites each `assert`
         digests |= {name: python + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]} if text else {}
     return digests
 
 
 def changed_names(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The names whose digests differ. Two Pythons compile one function differently, so that says nothing."""
+    """The names whose digests differ. Two compilers give one function different ones, which says nothing."""
 
     def differs(name: str) -> bool:
         if name not in then or name not in now:
