@@ -23,7 +23,7 @@ from ..model.language_model import LanguageModel
 from ..model.sizing import build_model
 from ..registry.names import banks
 from ..registry.plugins import run_source
-from ..runs.code import Behaviour, Code, bank_source, changed_behaviour, loaded_bank, release
+from ..runs.code import Behaviour, Code, bank_source, loaded_bank, release
 from .devices import pick_device
 from .optim import WithoutBfloat16, learning_rate, make_optimizers
 
