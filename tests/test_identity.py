@@ -17,6 +17,7 @@ import neurobench as nb
 from neurobench.neurons.feedforward import ReLU2
 from neurobench.registry.names import banks
 from neurobench.registry.source import standalone_source
+from neurobench.runs.code import changed_behaviour
 from neurobench.trainer import behaviour
 
 train = partial(nb.train, progress=False)
@@ -288,7 +289,7 @@ def test_a_gate_that_starts_at_zero_hides_no_edit_and_float32_constants_none(cfg
 
     before = behaviour.behaviour_of(cfg := cfg.override({"model.bank": "gated_at_zero"}))
     squash[0] = torch.exp
-    assert "logits in float32" in behaviour.changed_behaviour(before, behaviour.behaviour_of(cfg))
+    assert "logits in float32" in changed_behaviour(before, behaviour.behaviour_of(cfg))
 
 
 @pytest.mark.parametrize("bank", sorted(banks.built_in))

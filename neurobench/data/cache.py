@@ -217,10 +217,11 @@ def _has_parents_split(cfg: Config, origin: Origin | None) -> bool:
 
 def _aim(cfg: Config, out: Path | None) -> int:
     """The vocabulary that BPE was asked for. A stored config has the one that came of it, with any chat tokens."""
-    if not cfg.asked_vocabulary and out and (out / "tokenizer.json").exists():
-        tokenizer = Tokenizer.load(out / "tokenizer.json")
-        if tokenizer.vocab_size == cfg.model.vocab_size and is_legacy(_last_start(out).get("corpus", "v")):
-            return cfg.model.vocab_size - len(chat_ids(tokenizer))
+    if not cfg.asked_vocabulary and out and is_legacy(_last_start(out).get("corpus", "v")):
+        with suppress(NeurobenchError):  # a damaged run is named when it is claimed
+            tokenizer = Tokenizer.load(out / "tokenizer.json")
+            if tokenizer.vocab_size == cfg.model.vocab_size:
+                return cfg.model.vocab_size - len(chat_ids(tokenizer))
     return cfg.asked_vocabulary or cfg.model.vocab_size
 
 

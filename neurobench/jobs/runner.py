@@ -57,6 +57,9 @@ def _execute(job: Job, executed: Path) -> None:
             self.execution_started = False  # an interrupt would kill a kernel that is still starting
             kernels.append(self)
 
+        async def _async_interrupt_kernel(self) -> None:
+            """Shutting down begins with an interrupt, which an idle kernel may answer with a line of error."""
+
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             await super().start_kernel(**options)
             processes.append(self.provisioner.process)  # type: ignore[union-attr]
