@@ -1,4 +1,4 @@
-//! A fast-weight store, read and then written at each token. `nbs/02_kernels/18_fast_weights.ipynb` has the
+//! A fast-weight store, read and then written at each token. `nbs/09_synapses/02_hebbian/01_store.ipynb` has the
 //! equations. A sequence's store fits the first-level cache, so here the plain recurrence is the fastest form.
 
 use crate::parallel::{Tiling, for_each};

@@ -1,4 +1,4 @@
-//! CaMKII, PP1 and BDNF of each unit, token by token. `nbs/02_kernels/17_latch.ipynb` has the equations.
+//! CaMKII, PP1 and BDNF of each unit, token by token. `nbs/09_synapses/02_hebbian/02_latch.ipynb` has the equations.
 
 use crate::math::sigmoid;
 use crate::parallel::{Tiling, for_each};

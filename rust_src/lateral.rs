@@ -1,4 +1,4 @@
-//! Lateral inhibition on a block of scores. `nbs/02_kernels/14_lateral.ipynb` has the equations.
+//! Lateral inhibition on a block of scores. `nbs/09_synapses/01_release/01_equations.ipynb` has the equations.
 
 use crate::attention::Block;
 use crate::math::{sigmoid, softplus};
@@ -49,7 +49,7 @@ impl Lateral {
                     store(softplus(load(simd, scores, i)).0, drives, i);
                 }
                 for i in 0..vectors {
-                    let inhibition = self.neighbours(simd, &padded, i) * self.share(simd, scores.len(), i);
+                    let inhibition = self.neighbours(simd, &padded, i) * self.broadcast(simd, scores.len(), i);
                     store(load(simd, scores, i) - inhibition, scores, i);
                 }
             }
@@ -64,7 +64,7 @@ impl Lateral {
                 let (raw, grads) = (&row(raw)[block.columns(query)], &mut row_mut(grads)[block.columns(query)]);
                 let (spread, vectors) = (self.padding(&mut padded, raw.len()), raw.len().div_ceil(LANES));
                 for i in 0..vectors {
-                    store(load(simd, grads, i) * self.share(simd, raw.len(), i), spread, i);
+                    store(load(simd, grads, i) * self.broadcast(simd, raw.len(), i), spread, i);
                 }
                 for i in 0..vectors {
                     let through_others = self.neighbours(simd, &padded, i) * sigmoid(load(simd, raw, i));

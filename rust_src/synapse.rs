@@ -1,4 +1,4 @@
-//! One query's effect on a row of synapses, and the adjoint of that. `nbs/02_kernels/12_release.ipynb` has
+//! One query's effect on a row of synapses, and the adjoint of that. `nbs/09_synapses/01_release/01_equations.ipynb` has
 //! the equations.
 
 use crate::math::{ln, sigmoid, softplus};

@@ -1,10 +1,11 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import neurobench as nb
-from neurobench.registry.names import banks
+from neurobench.registry.names import REGISTRIES
 
 settings.register_profile(
     "seeded", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,10 +22,11 @@ def private_machine(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def forget_registered_banks():
+def forget_what_was_registered():
     yield
-    for name in banks.keys() - banks.built_in:
-        del banks[name]
+    for registry in REGISTRIES:
+        for name in registry.keys() - registry.built_in:
+            del registry[name]
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +51,28 @@ def tiny(text_file):
 def finished(tiny, tmp_path_factory):
     """A finished run, which tests must not change."""
     return nb.train(tiny, tmp_path_factory.mktemp("finished") / "run", progress=False)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect
+
+    from neurobench.bench.browser import chromium
+
+    expect.set_options(timeout=20_000)
+    try:
+        with chromium() as started:
+            yield started
+    except nb.NeurobenchError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser.new_page(viewport={"width": 1400, "height": 1400}), []
+    page.on("pageerror", lambda error: errors.append(error) if re.search("blob:|file:", error.stack or "") else None)
+    yield page
+    assert not errors and page.evaluate("window.ran") is None
+    page.close()

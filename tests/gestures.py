@@ -1,5 +1,10 @@
 """Controls worked as a person works them. Playwright's `fill` and `select_option` press no key, so they prove none."""
 
+import json
+
+HOSTILE = "</script><img src=x onerror=window.ran=1>"
+SHORTCUTS = "a b dd x m 1 ii 00 z"  # each is a command of JupyterLab's
+
 
 def type_in(box, text):
     """Replace what `box` holds."""
@@ -40,3 +45,8 @@ def compose(box, text):
 
 def press(view, name):
     view.get_by_role("button", name=name, exact=True).click()
+
+
+def cell(panel, token, row, tokens, rows):
+    box = json.loads(panel.locator(".heatmap").get_attribute("data-box"))
+    return {"x": box["x"] + (token + 0.5) / tokens * box["w"], "y": box["y"] + (row + 0.5) / rows * box["h"]}

@@ -8,7 +8,8 @@ from helpers import assert_near
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neurobench.kernels import neuron_bank, routing, scan, use
+from neurobench.experts import kernel as routing
+from neurobench.kernels import neuron_bank, scan, use
 from neurobench.kernels.grouped import grouped
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-3, torch.float16: 1e-3}  # a few roundings of each type
@@ -144,8 +145,8 @@ class KernelCases:
             assert_near(ours, theirs, TOLERANCE[torch.float32])
 
     def test_operators_describe_themselves_truly_to_the_compiler(self):
-        from neurobench.kernels.bank import bank_forward
-        from neurobench.kernels.recurrence import scan_forward
+        from neurobench.kernels.scan import scan_forward
+        from neurobench.neurons.stateful.kernel import bank_forward
 
         projected, parameters, initial = (x.to(self.device).requires_grad_() for x in bank_inputs((2, 19, 5), 4))
         reset, seed = torch.zeros(2, 19, dtype=torch.bool, device=self.device), torch.tensor(3, device=self.device)

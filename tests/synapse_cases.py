@@ -10,14 +10,18 @@ from hypothesis import strategies as st
 from kernel_cases import TOLERANCE, draw
 
 from neurobench.kernels import use
-from neurobench.kernels.latch import Latch, consolidation_gain
-from neurobench.kernels.release import at_rest
-from neurobench.kernels.synaptic import ReleaseOptions, synaptic_attend
-from neurobench.kernels.vesicles import ESTIMATORS
-from neurobench.registry.synapses import ReleaseSettings
-from neurobench.synapses.kinetics import KineticConstants
+from neurobench.synapses.hebbian.latch import Latch, consolidation_gain
+from neurobench.synapses.release.equations import ESTIMATORS, at_rest
+from neurobench.synapses.release.kernel import ReleaseOptions, synaptic_attend
+from neurobench.synapses.release.layer import KineticConstants
+from neurobench.synapses.release.settings import ReleaseSettings
 
 EVERYTHING = {"endo_delay": 3, "rab_staging": True, "doc2_rate": 0.2, "lateral_gain": 0.5}
+ALL_OPTIONS = {
+    "synapse": EVERYTHING
+    | {"learnable_kinetics": True, "stochastic_mode": "gumbel_sigmoid_ste", "stochastic_train_frac": 0.5}
+    | {"bdnf_gamma": 0.5, "bistable_latch": True, "consolidate_every": 1, "eta_slow": 0.5, "base_bank": "selective"}
+}
 OPTIONS = [
     {"stochastic_train_frac": 0},
     *({"stochastic_mode": mode, "stochastic_tau": 0.7, "stochastic_count_cap": 5} for mode in ESTIMATORS),
@@ -61,7 +65,7 @@ class SynapseCases:
     @pytest.fixture(autouse=True)
     def one_seed_on_every_device(self, monkeypatch):
         monkeypatch.setattr(
-            "neurobench.kernels.synaptic.draw_seed", lambda _, like: torch.tensor(2**40 + 5).to(like.device)
+            "neurobench.synapses.release.kernel.draw_seed", lambda _, like: torch.tensor(2**40 + 5).to(like.device)
         )
 
     @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -70,7 +74,7 @@ class SynapseCases:
 
     def test_release_over_several_blocks(self, monkeypatch):
         if self.backend == "triton":
-            monkeypatch.setattr("neurobench.kernels.triton.synaptic.BLOCK", self.long // 3 + 1)
+            monkeypatch.setattr("neurobench.synapses.release.triton.BLOCK", self.long // 3 + 1)
         self.agree(*release_case(EVERYTHING, (1, 1, self.long), window=self.long // 2, cached=7))
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import neurobench as nb
 from neurobench.cli.app import app
-from neurobench.config.core import parse_assignments
+from neurobench.config.config import parse_assignments
 from neurobench.config.presets import PRESETS
 from neurobench.jobs import runner
 from neurobench.jobs.parameters import job_class

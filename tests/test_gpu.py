@@ -12,7 +12,8 @@ from synapse_cases import SynapseCases
 
 import neurobench as nb
 from neurobench import checks
-from neurobench.kernels import attend, flex, neuron_bank
+from neurobench.kernels import attend, neuron_bank
+from neurobench.kernels import attention as flex
 from neurobench.model.sampling import Decoder
 from neurobench.trainer.learner import Learner
 from neurobench.trainer.world import World

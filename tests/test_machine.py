@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import neurobench as nb
 from neurobench.config.machine import machine
-from neurobench.experiments.pool import default_workers
-from neurobench.trainer import heap
+from neurobench.experiments.workers.pool import default_workers
+from neurobench.trainer import devices as heap
 from neurobench.trainer.devices import pick_device, training_context
 
 

@@ -12,8 +12,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 import neurobench as nb
 from neurobench import checks
 from neurobench.kernels import neuron_bank, on_triton, scan, use
-from neurobench.kernels.latch import Latch, consolidation_gain
 from neurobench.kernels.triton import bank, recurrence, tiles
+from neurobench.synapses.hebbian.latch import Latch, consolidation_gain
 
 
 def scan_as_a_tree(self, tensors):

@@ -10,10 +10,10 @@ import torch
 
 import neurobench as nb
 from neurobench.data.batches import held_out_batches
-from neurobench.experiments.statistics import paired_test
+from neurobench.experiments.statistics.significance import paired_test
 from neurobench.experiments.study import Study
-from neurobench.members.base import StepEnd
-from neurobench.synapses.lineage import Event
+from neurobench.experts.lifecycle import Event, ExpertLifecycle
+from neurobench.layers.layer import StepEnd
 
 SEEDS = 5
 
@@ -73,14 +73,14 @@ def moves(run: nb.Run, layer: int, events: list[Event], logits: bool, **settings
     bank, end = model.blocks[layer].bank, StepEnd(0, torch.zeros(()), {}, {}, [])
     ids, outputs = next(held_out_batches(run.corpus(), run.config)).ids, []
     while bank.lineage.left:  # a round that began at the run's last step
-        bank.ease(end)
+        ExpertLifecycle(bank, end).ease()
     (model if logits else bank).register_forward_hook(lambda _module, _inputs, output: outputs.append(output[0]))
     model(ids)
     for event in events:
         bank.lineage.step += 1
-        bank.begin([event], end)
+        ExpertLifecycle(bank, end).begin([event])
         while bank.lineage.left:
-            bank.ease(end)
+            ExpertLifecycle(bank, end).ease()
             model(ids)
     return torch.stack(outputs).diff(dim=0).flatten(1)
 

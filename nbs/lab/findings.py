@@ -18,8 +18,8 @@ from matplotlib.axes import Axes
 
 import neurobench as nb
 from neurobench.analysis.canvas import COLOURS
-from neurobench.experiments.statistics import mean_interval, paired_differences
-from neurobench.experiments.tables import markdown
+from neurobench.experiments.statistics.significance import mean_interval, paired_differences
+from neurobench.experiments.statistics.tables import markdown
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS, RUNS = ROOT / "nbs/lab/results", ROOT / "runs/lab"
