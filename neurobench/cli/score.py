@@ -89,7 +89,7 @@ def stats(
     as_latex: Annotated[bool, typer.Option("--latex", help="Print LaTeX tables.")] = False,
 ) -> None:
     """Test the arms in a table of results: paired t-tests, Holm-corrected."""
-    from neurobench.experiments.statistics.results_file import analyse, read_results, untested
+    from neurobench.experiments.results_file import analyse, read_results, untested
     from neurobench.experiments.statistics.significance import describe
     from neurobench.experiments.statistics.tables import latex, markdown, paper_table
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from ..config.config import Config
 from ..errors import NeurobenchError
 from ..experiments.compare.arms import design, evaluation_settings, match_list, rate_list, seed_list
-from ..experiments.workers.settings import WorkerSettings
+from ..experiments.settings import WorkerSettings
 from .train import TrainJob
 from ..registry.settings import setting
 

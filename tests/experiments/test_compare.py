@@ -16,7 +16,7 @@ from neurobench.config.presets import BIO
 from neurobench.evaluation import scores
 from neurobench.experiments.compare.arms import design
 from neurobench.experiments.compare.fairness import match_parameters
-from neurobench.experiments.statistics.results_file import analyse, read_results
+from neurobench.experiments.results_file import analyse, read_results
 from neurobench.experiments.workers import trials
 from neurobench.neurons.feedforward import ReLU2
 from neurobench.reports import neurons, outcome

@@ -19,9 +19,9 @@ import neurobench as nb
 from neurobench.experiments.search.figures import plot_convergence
 from neurobench.experiments.search.objective import composite
 from neurobench.experiments.search.settings import READY, Parameter, stages
+from neurobench.experiments.settings import WorkerSettings
 from neurobench.experiments.workers import trials
 from neurobench.experiments.workers.pool import Pool, local_worker
-from neurobench.experiments.workers.settings import WorkerSettings
 from neurobench.experiments.workers.trials import Journal
 from neurobench.experiments.workers.worker import Task
 

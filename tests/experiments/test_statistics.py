@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 import neurobench as nb
 from neurobench.cli.app import app
+from neurobench.experiments.results_file import analyse, read_results
 from neurobench.experiments.statistics import significance as statistics
 from neurobench.experiments.statistics.power_laws import PowerLaw, scaling_table
-from neurobench.experiments.statistics.results_file import analyse, read_results
 from neurobench.experiments.statistics.significance import describe, paired_differences, seeds_needed
 from neurobench.experiments.statistics.tables import csv_text
 

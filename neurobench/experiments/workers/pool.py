@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from ...config.config import Config
 from ...errors import NeurobenchError
-from .settings import WorkerSettings
+from ..settings import WorkerSettings
 from .worker import Outcome, Task, Worker, perform
 from ...model.sizing import count_parameters, memory_of
 from ...runs.stopping import deferred_stop

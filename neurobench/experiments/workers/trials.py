@@ -24,9 +24,9 @@ from ...config.config import Config
 from ...data.cache import is_legacy, redrawn_corpus, reopen, without_learned
 from ...data.corpus import Corpus
 from ...errors import NeurobenchError
+from ..settings import WorkerSettings
 from ..statistics.validity import overfitting, step_tokens
 from .pool import Pool
-from .settings import WorkerSettings
 from .worker import Outcome, Task
 from ...model.sizing import count_parameters, step_flops
 from ...runs.code import Code
