@@ -25,6 +25,7 @@ from .layers.layer import Layer, Span
 from .layers.signals import LOOP_ADVICE, SignalError, edited_pass, require_edit_acts, tap
 from .model.block import seeded
 from .model.language_model import LanguageModel
+from .model.sizing import count_parameters
 from .registry.names import Part, attentions, banks
 from .trainer.devices import pick_device
 from .trainer.learner import Learner
@@ -150,9 +151,9 @@ def edits_act(cfg: Config) -> None:
             require_edit_acts(model, layer, name)
             if "time" in axes and can_cut:
                 edited = partial(edited_pass, model, layer, name=name, at=5, value=0.5)
-                cut = model(after, state=edited(before)[1])[0]
+                cut = model(after, state=edited(before).state)[0]
                 failure = f"an edit to signal {name!r} acts otherwise if the text is cut; {LOOP_ADVICE}"
-                _same(cut, edited(ids)[0][:, 6:], failure)
+                _same(cut, edited(ids).logits[:, 6:], failure)
     except SignalError as error:
         raise ContractError(str(error)) from None
 
@@ -258,7 +259,9 @@ def _moves(cfg: Config, key: str, kind: Any) -> list[Config]:
     others = [value * 5, type(value)(value / 2), value * 2, value + 1] if numeric else get_args(kind) or [True, False]
     for other in [cfg.roles()[key].off, *others]:
         with suppress(NeurobenchError):
-            moved += [cfg.override({key: other})] if other is not ... and other != value else []
+            if other is not ... and other != value:
+                count_parameters(variant := cfg.override({key: other}))  # the layer itself may refuse the value
+                moved.append(variant)
     return moved
 
 

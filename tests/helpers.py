@@ -41,6 +41,29 @@ class Leaky(nb.Bank):
 """
 
 
+ATTENTION_PLUGIN = """
+import torch
+
+import neurobench as nb
+
+
+@nb.register_attention("linear")
+class LinearAttention(nb.Attention):
+    class Settings(nb.Settings):
+        retain: float = nb.setting(0.9, "Share of the memory kept", ge=0, lt=1, off=0)
+
+    def __init__(self, shape, settings):
+        super().__init__(shape, settings)
+        self.qkv, self.output = self.linear(shape.d_model, 3 * shape.d_model), self.linear(shape.d_model, shape.d_model)
+
+    def forward(self, x, state, span):
+        query, key, value = self.qkv(x).unflatten(-1, (3, self.shape.n_heads, -1)).unbind(2)
+        writes = key[..., None] * value[..., None, :] / self.shape.head_dim
+        memory, state = self.recur(x.new_tensor(self.settings.retain), writes, state, span)
+        return self.output(torch.einsum("bthk,bthkv->bthv", query, memory).flatten(2)), state
+"""
+
+
 def reference_file(name):
     """A file of the reference material that may lie beside the checkout."""
     path = ROOT.parent / "shared" / name

@@ -41,10 +41,6 @@ class Mechanism:
         return value == self.on if isinstance(self.on, str) else value != self.off
 
 # %% ../../nbs/03_config/03_mechanisms.ipynb #d45bf980
-def _defaults(group: type[Settings]) -> dict[str, Any]:
-    return group.pick({}).flat()
-
-
 def _on(role: Role, default: Any) -> Any:
     if role.on is not ...:
         return role.on
@@ -52,23 +48,29 @@ def _on(role: Role, default: Any) -> Any:
 
 
 def _needs(key: str, roles: Mapping[str, Role], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    requires, needs = roles[key].requires or {}, dict[str, Any]()
+    requires = roles[key].requires or {}
     if isinstance(requires, str):
         on = _on(roles[requires], defaults[requires])
         return _needs(requires, roles, defaults) | ({requires: on} if defaults[requires] == roles[requires].off else {})
+    needs: dict[str, Any] = {}
     for other, allowed in requires.items():
-        needs |= _needs(other, roles, defaults) if other in roles else {}
-        needs |= {} if defaults.get(other) in allowed else {other: next(iter(allowed))}
+        if other in roles:
+            needs |= _needs(other, roles, defaults)
+        if defaults.get(other) not in allowed:
+            needs[other] = next(iter(allowed))
     return needs
 
 # %% ../../nbs/03_config/03_mechanisms.ipynb #6dca89a3
-def _options(group: type[Settings], member: Mapping[str, str]) -> Iterator[tuple[str, Mechanism]]:
-    roles, defaults = group.roles(), _defaults(group) | PLAIN | dict(member)
+def _options(group: type[Settings], layer: Mapping[str, str]) -> Iterator[tuple[str, Mechanism]]:
+    """The rows of one group of settings; `layer` is the override that brings the group in, if one does."""
+    roles = group.roles()
+    defaults = group.pick({}).flat() | PLAIN | dict(layer)
     for key, role in roles.items():
         on = _on(role, defaults[key])
-        if role.off is not ... and on != role.off and (member or role.on is not ...):
-            needs = {**member, **_needs(key, roles, defaults)}
-            for name, value in ({f"{key}={each}": each for each in on} if isinstance(on, tuple) else {key: on}).items():
+        if role.off is not ... and on != role.off and (layer or role.on is not ...):
+            needs = {**layer, **_needs(key, roles, defaults)}
+            rows = {f"{key}={each}": each for each in on} if isinstance(on, tuple) else {key: on}
+            for name, value in rows.items():
                 yield name, Mechanism(key, value, role.off, needs, role.description)
 
 

@@ -51,11 +51,10 @@ class Metabolism(nn.Module):
 
     def __init__(self, d_model: int, settings: MoeSettings) -> None:
         super().__init__()
-        self.settings, genes = settings, settings.xi_dim if settings.splitmerge_every else 0
-        alive, load = (
-            torch.arange(settings.slots) < settings.num_experts,
-            settings.target_experts / settings.num_experts,
-        )
+        self.settings = settings
+        genes = settings.xi_dim if settings.splitmerge_every else 0
+        alive = torch.arange(settings.slots) < settings.num_experts
+        load = settings.target_experts / settings.num_experts
         start = {"load": load, "energy": settled_energy(load, settings), "contribution": 0.0, "variance": 0.0}
         for name, value in start.items():
             self.register_buffer(name, value * alive)
@@ -73,9 +72,12 @@ class Metabolism(nn.Module):
 
     def update(self, statistics: Mapping[str, Tensor], alive: Tensor) -> None:
         """Take in one step's `shares`, `contributions` and `inputs`."""
-        settings, total, (fill, cost, _) = self.settings, statistics["shares"].sum(), self.gains()
+        settings = self.settings
+        total = statistics["shares"].sum()
+        fill, cost, _ = self.gains()
         self.load.lerp_(settings.target_experts * statistics["shares"] / total, _RATE)
-        gained, spent = settings.energy_fill * fill * (1 - self.energy), settings.energy_cost_rel * cost * self.load
+        gained = settings.energy_fill * fill * (1 - self.energy)
+        spent = settings.energy_cost_rel * cost * self.load
         self.energy.copy_((self.energy * (1 - spent) + gained).clamp(0, 1) * alive)
         contribution = statistics["contributions"] / total
         self.variance.lerp_((contribution - self.contribution).square(), _RATE)
@@ -89,7 +91,8 @@ class Metabolism(nn.Module):
             "specialisation": 1 - F.cosine_similarity(self.inputs, self.inputs.sum(0, keepdim=True)),
             "resilience": 1 / (self.variance + _TINY),
         }
-        health, score = self.load * self.energy, min_max(torch.stack([*terms.values()]), alive).mean(0)
+        health = self.load * self.energy
+        score = min_max(torch.stack([*terms.values()]), alive).mean(0)
         health = (health + score) / 2 if self.settings.use_neuroscore else health
         values = {"load": self.load, "energy": self.energy, "health": health, **terms, "neuroscore": score}
         return dict(zip(values, torch.stack([*values.values()]) * alive, strict=True))

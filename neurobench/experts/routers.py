@@ -23,7 +23,8 @@ class Router(nn.Module):
 
     def __init__(self, shape: ModelConfig, settings: MoeSettings) -> None:
         super().__init__()
-        self.settings, first = settings, self.first_embeddings(shape, settings)
+        self.settings = settings
+        first = self.first_embeddings(shape, settings)
         self.embedding = nn.Parameter(F.pad(first, (0, 0, 0, settings.slots - len(first))))
 
     def first_embeddings(self, shape: ModelConfig, settings: MoeSettings) -> Tensor:
@@ -42,7 +43,8 @@ class SnareRouter(Router):
         return torch.randn(settings.num_experts, settings.code_dim).sign()
 
     def forward(self, x: Tensor) -> Tensor:
-        cargo, code, penalty = self.cargo(x).tanh(), self.embedding.tanh(), self.settings.mismatch_penalty
+        cargo, code = self.cargo(x).tanh(), self.embedding.tanh()
+        penalty = self.settings.mismatch_penalty
         both = (1 + penalty) * F.linear(cargo, code) + (1 - penalty) * F.linear(cargo.abs(), code.abs())
         return both / (2 * code.shape[1] ** 0.5)
 
@@ -84,7 +86,8 @@ def route(scores: Tensor, bias: Tensor, alive: Tensor, settings: MoeSettings) ->
     if settings.lateral_gain:
         scores = inhibited(scores, alive, settings.lateral_gain, settings.lateral_radius)
     logits = torch.where(alive, scores + bias, -torch.inf)
-    chosen, probabilities = choose(logits, settings.top_k or len(alive)), logits.softmax(1)
+    chosen = choose(logits, settings.top_k or len(alive))
+    probabilities = logits.softmax(1)
     gates = probabilities * chosen
     return Routing(gates if settings.top_k == 1 else gates / gates.sum(1, keepdim=True), chosen, probabilities)
 
@@ -94,5 +97,6 @@ def imbalance(shares: Tensor, probabilities: Tensor, alive: Tensor) -> Tensor:
 
 
 def crowding(embedding: Tensor, alive: Tensor) -> Tensor:
-    unit, count = F.normalize(embedding, dim=1) * alive[:, None], alive.sum()
+    unit = F.normalize(embedding, dim=1) * alive[:, None]
+    count = alive.sum()
     return (unit @ unit.T).triu(1).relu().square().sum() / (count * (count - 1) / 2).clamp(min=1)

@@ -16,7 +16,8 @@ from ..layers.linear import GroupedLinear
 # %% ../../nbs/11_model/00_automaton.ipynb #b1725063
 def evolve(first: NDArray[np.uint8], rule: int, rows: int) -> NDArray[np.uint8]:
     """`rows` generations of cells, each 0 or 1, starting with `first`."""
-    history, bits = [first], np.unpackbits(np.uint8(rule), bitorder="little")
+    bits = np.unpackbits(np.uint8(rule), bitorder="little")
+    history = [first]
     for _ in range(rows - 1):
         cells = history[-1]
         history.append(bits[4 * np.roll(cells, 1) + 2 * cells + np.roll(cells, -1)])
@@ -33,11 +34,11 @@ def _grow(matrix: Tensor, rule: int) -> None:
 
 
 @torch.no_grad()
-def grow_matrices(member: nn.Module, rule: int) -> None:
-    """Replace the matrices of `member`; the first rows come from torch's generator."""
-    for layer in member.modules():
-        if isinstance(layer, nn.Linear | GroupedLinear) and not layer.weight.is_meta:
-            for matrix in (
-                [layer.weight[slot] for slot in layer.live] if isinstance(layer, GroupedLinear) else [layer.weight]
-            ):
-                _grow(matrix, rule)
+def grow_matrices(layer: nn.Module, rule: int) -> None:
+    """Replace the matrices of `layer`; the first rows come from torch's generator."""
+    for part in layer.modules():
+        if isinstance(part, nn.Linear) and not part.weight.is_meta:
+            _grow(part.weight, rule)
+        elif isinstance(part, GroupedLinear) and not part.weight.is_meta:
+            for slot in part.live:
+                _grow(part.weight[slot], rule)

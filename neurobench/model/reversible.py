@@ -47,7 +47,8 @@ class ReversibleBlock(Block):
         return Output(rotate(output.hidden, cos, -sin), *output[1:])
 
     def forward(self, x: Tensor, state: State, span: Span) -> Output:
-        (a, b), outputs = x.unbind(), {}
+        a, b = x.unbind()
+        outputs = {}
         for slot in self.slots:
             outputs[slot] = self.branch(slot, b, state, span)
             a, b = b, a + outputs[slot].hidden
@@ -56,7 +57,9 @@ class ReversibleBlock(Block):
 # %% ../../nbs/11_model/02_reversible.ipynb #2de4ffb1
 def _as_now(x: Tensor) -> Callable[[], AbstractContextManager[None]]:
     """A context that brings back the present generators, autocast and backend."""
-    kind, backend, generator = x.device.type, backends.requested(), torch.get_rng_state()
+    kind = x.device.type
+    backend = backends.requested()
+    generator = torch.get_rng_state()
     autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
     devices, generators = get_device_states(x)
 
@@ -92,22 +95,24 @@ class _Rebuilt(backends.FirstOrder):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, to_streams: Tensor, *to_losses: Tensor) -> Any:
-        (a, b), (to_a, to_b) = ctx.saved_tensors[0].detach(), to_streams
-        remaining, to_weights = list(to_losses), dict[Tensor, Tensor]()
+    def backward(ctx: Any, grad_streams: Tensor, *grad_losses: Tensor) -> Any:
+        a, b = ctx.saved_tensors[0].detach()
+        grad_a, grad_b = grad_streams
+        remaining = list(grad_losses)
+        grad_weights: dict[Tensor, Tensor] = {}
         for branch, again, weights in reversed(ctx.tape):
             with torch.enable_grad(), again():
                 output = branch(a := a.detach().requires_grad_())
-                terms = [(output.hidden, to_b.to(output.hidden.dtype))]
+                terms = [(output.hidden, grad_b.to(output.hidden.dtype))]
                 terms += [(loss, remaining.pop()) for loss in reversed((output.losses or {}).values())]
             values, seeds = zip(*(term for term in terms if term[0].requires_grad), strict=True)
-            through, *found = torch.autograd.grad(values, [a, *weights], seeds, allow_unused=True)
-            for weight, grad in zip(weights, found, strict=True):
+            grad_input, *grads = torch.autograd.grad(values, [a, *weights], seeds, allow_unused=True)
+            for weight, grad in zip(weights, grads, strict=True):
                 if grad is not None:
-                    to_weights[weight] = to_weights[weight] + grad if weight in to_weights else grad
+                    grad_weights[weight] = grad_weights[weight] + grad if weight in grad_weights else grad
             a, b = b - output.hidden, a.detach()
-            to_a, to_b = to_b, to_a if through is None else to_a + through
-        return None, None, torch.stack([to_a, to_b]), *map(to_weights.get, _weights_on(ctx.tape))
+            grad_a, grad_b = grad_b, grad_a if grad_input is None else grad_a + grad_input
+        return None, None, torch.stack([grad_a, grad_b]), *map(grad_weights.get, _weights_on(ctx.tape))
 
 
 def _weights_on(tape: list[Any]) -> list[Tensor]:
@@ -118,7 +123,8 @@ def without_activations(blocks: Iterable[Any], streams: Tensor, state: State, sp
     """What reversible `blocks` give one after another, with the same gradients."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(without_activations)(blocks, streams, state, span)
-    (a, b), tape, outputs = streams.detach(), [], {}
+    a, b = streams.detach()
+    tape, outputs = [], {}
     for layer, block in enumerate(blocks):
         weights = [weight for weight in block.parameters() if weight.requires_grad]
         for slot in block.slots:

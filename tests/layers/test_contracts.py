@@ -22,7 +22,7 @@ VARIANTS = [
 
 
 def grid():
-    """All of it, except that the two long contracts meet each member once on each backend, not in every pair."""
+    """All of it, except that the two long contracts meet each layer once on each backend, not in every pair."""
     long, each_once = (checks.bounded, checks.knobs_act), [*product(banks, ["none"]), *product(["relu2"], attentions)]
     for bank, attention, backend, contract in product(banks, attentions, ["reference", "auto"], checks.CONTRACTS):
         if contract not in long or (bank, attention) in each_once or (backend, contract) == ("auto", checks.bounded):
@@ -42,9 +42,9 @@ def test_contracts_hold_for_each_model_option(variant):
     assert len(nb.check_bank("selective", variant)) == len(checks.CONTRACTS)
 
 
-def test_members_own_the_settings_that_the_registry_lists():
-    for entry in [*banks.values(), *attentions.values()]:
-        assert entry.load().Settings is entry.settings
+def test_layers_declare_what_the_registry_lists():
+    assert all(entry.load().Settings is entry.settings for entry in [*banks.values(), *attentions.values()])
+    assert all(entry.load().rotary == entry.rotary for entry in attentions.values())
 
 
 def ignores_reset(self, x, state, span):
@@ -57,7 +57,29 @@ def counts_calls(self, x, state, span):
     return x, {}
 
 
+def trims_when_fast(self, x, state, span):
+    weight = torch.ones(self.shape.d_model, device=x.device)
+    return (x if nb.kernels.backend_for(x) == "reference" else x[..., : len(weight)]) * weight, {}
+
+
+class Panic(BaseException): ...
+
+
+def panics(self, x, state, span):
+    if x.shape[2] != self.shape.d_model:
+        raise Panic
+    return x, {}
+
+
+def keeps_everything(self, x, state, span):
+    return x, {"inputs": torch.cat([state.get("inputs", x[:, :0]), x], 1)}
+
+
 BROKEN = {
+    "backends_refuse": trims_when_fast,
+    "backends_refuse, with an ordinary exception": panics,
+    "backends_refuse, and the output is as wide as the input": lambda self, x, state, span: (x[..., :1], {}),
+    "bounded, in size": keeps_everything,
     "causal": lambda self, x, state, span: (x + x.mean(1, keepdim=True), {}),
     "independent": lambda self, x, state, span: (x - x.mean(0), {}),
     "pure": counts_calls,
@@ -69,10 +91,11 @@ BROKEN = {
 }
 
 
+@pytest.mark.parametrize("slot", ["bank", "attention"])
 @pytest.mark.parametrize("contract", BROKEN)
-def test_check_bank_catches_a_bank_that_breaks(contract):
-    @nb.register_bank("broken")
-    class Broken(nb.Bank):
+def test_the_check_catches_a_layer_that_breaks(contract, slot):
+    @getattr(nb, f"register_{slot}")("broken")
+    class Broken(getattr(nb, slot.title())):
         class Settings(nb.Settings):
             unused: float = nb.setting(1.0, "Read by nothing")
 
@@ -82,11 +105,11 @@ def test_check_bank_catches_a_bank_that_breaks(contract):
             super().__init__(shape, settings)
             self.register_buffer("calls", torch.zeros(()))
 
-    cfg = nb.Config.load("quick", checks.SMALL | {"model.bank": "broken"})
+    cfg = nb.Config.load("quick", checks.SMALL | {f"model.{slot}": "broken"})
     with pytest.raises(checks.ContractError):
-        getattr(checks, contract)(cfg)
-    with pytest.raises(checks.ContractError, match="bank 'broken' fails the check"):
-        nb.check_bank("broken")
+        getattr(checks, contract.partition(",")[0])(cfg)
+    with pytest.raises(checks.ContractError, match=f"{slot} 'broken' fails the check"):
+        getattr(nb, f"check_{slot}")("broken")
 
 
 def voltages(self, x, state, span, edits=None, each=lambda v: v):
@@ -165,16 +188,16 @@ def two_named_recurrences(self, x, state, span):
     return two_recurrences(self, x, state, span, "slow")
 
 
-def own_model(forward):
-    @nb.register_bank("own")
-    class Own(nb.Bank):
+def own_model(forward, slot="bank"):
+    @getattr(nb, f"register_{slot}")("own")
+    class Own(getattr(nb, slot.title())):
         def __init__(self, shape, settings):
             super().__init__(shape, settings)
             self.up, self.down = self.linear(shape.d_model, shape.d_hidden), self.linear(shape.d_hidden, shape.d_model)
             self.both = self.linear(shape.d_model, 2 * shape.d_hidden) if forward is hard_gate else None
 
     Own.forward = forward
-    return checks.perturbed_model(nb.Config.load("quick", checks.SMALL | {"model.bank": "own"}))
+    return checks.perturbed_model(nb.Config.load("quick", checks.SMALL | {f"model.{slot}": "own"}))
 
 
 MISLEADING = {
@@ -196,6 +219,13 @@ def test_check_bank_fails_a_misleading_bank_and_shows_the_way(forward, message):
     own_model(forward)
     with pytest.raises(checks.ContractError, match=message):
         nb.check_bank("own")
+
+
+@pytest.mark.parametrize("forward", [edit_is_dropped, edit_after_the_loop, edit_only_in_the_state, hard_spike])
+def test_check_attention_fails_the_same_though_the_bank_after_it_carries_an_edit_on(forward):
+    own_model(forward, "attention")
+    with pytest.raises(checks.ContractError, match=MISLEADING.get(forward, "no gradient reaches .*attention.up")):
+        nb.check_attention("own")
 
 
 @pytest.mark.parametrize(("forward", "message"), [*MISLEADING.items(), (read_only, "'v' can be read but not edited")])
@@ -226,7 +256,9 @@ def test_an_edit_is_not_refused_for_weights_that_are_still_zero():
 
 def test_an_attention_and_a_bank_cannot_share_a_signals_name():
     own_model(lambda self, x, state, span: (self.signal("energy", x), {}))
-    with pytest.raises(checks.ContractError, match="two signals named 'energy'"):
+    with pytest.raises(
+        checks.ContractError, match="the attention and the bank of layer 0 both have a signal named 'energy'"
+    ):
         nb.check_bank("own", {"model.attention": "synaptic"})
 
 
