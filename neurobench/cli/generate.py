@@ -20,7 +20,8 @@ import typer
 
 from .options import Folder, Json, Plugin, load
 from ..errors import NeurobenchError, suggest
-from ..terminal import chat_loop, prompt_loop, show_continuation, table
+from ..markup import table
+from ..terminal import chat_loop, prompt_loop, show_continuation
 
 app = typer.Typer()
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from .options import Plugin, Preset, Words, read_config
-from ..terminal import table
+from ..markup import table
 
 app = typer.Typer()
 

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from .options import Folder, Json, Plugin, load
-from ..terminal import table
+from ..markup import table
 
 app = typer.Typer()
 

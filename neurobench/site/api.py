@@ -14,7 +14,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from .markup import fenced, pipe_table
+from ..markup import fenced, table
 from .pages import Cell, Page, notebook_page, read_cells
 
 # %% ../../nbs/25_site/05_api.ipynb #9d101f74
@@ -91,7 +91,7 @@ def module_section(module: Module) -> str:
     return f"## {page.title} {{#{anchor(module.name)}}}\n\n`{dotted}` · {page.summary}{more}\n\n{body}"
 
 # %% ../../nbs/25_site/05_api.ipynb #ce1ae95e
-def _names(package: str, modules: Mapping[str, Module]) -> Iterator[tuple[str, str]]:
+def _names(package: str, modules: Mapping[str, Module]) -> Iterator[dict[str, str]]:
     for name in dir(namespace := import_module(package)):
         value = getattr(namespace, name)
         home = getattr(value, "__module__", "").removeprefix("neurobench.")
@@ -99,15 +99,12 @@ def _names(package: str, modules: Mapping[str, Module]) -> Iterator[tuple[str, s
             link = f"[`{name}`]({modules[home].package}.md#{anchor(home, value.__name__)})"
             written = value.__doc__ and not value.__doc__.startswith(f"{value.__name__}(")  # or a dataclass made it up
             about = value.__doc__ if written else notebook_page(modules[home].cells[:1], home).summary
-            yield link, " ".join(about.partition("\n\n")[0].split())
+            yield {"Name": link, "What it is": " ".join(about.partition("\n\n")[0].split())}
 
 
 def api_index(modules: Sequence[Module]) -> Page:
     by_name, blocks = {module.name: module for module in modules}, []
     for name in sorted((name for name in by_name if name.endswith("__init__")), key=len):
         suffix = f".{name}".removesuffix(".__init__")
-        blocks += [
-            f"## `nb{suffix}`",
-            pipe_table(["Name", "What it is"], _names(f"neurobench{suffix}", by_name)),
-        ]
+        blocks += [f"## `nb{suffix}`", table(_names(f"neurobench{suffix}", by_name))]
     return Page("Public names", "What `import neurobench as nb` offers.", "\n\n".join(blocks))

@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import quote
 
 from ..errors import NeurobenchError
+from ..markup import table
 from .api import Module, anchor, api_index, module_section, read_modules
-from .markup import pipe_table
 from .pages import Page, read_page
 from .reference import mechanisms_page, settings_page
 from .rendering import Site
@@ -68,11 +68,11 @@ def _lab_index(site: Site, lab: Path) -> Page:
         page = read_page(source)
         link = f"[{page.title}]({quote(source.name)})"
         if _day(source):
-            dated.append([f"[{_day(source)}]{{.text-nowrap}}", link, page.summary])
+            dated.append({"Date": f"[{_day(source)}]{{.text-nowrap}}", "Page": link, "Summary": page.summary})
         else:
             written.append(f"**{link}**\\\n{page.summary}".removesuffix("\\\n"))
-    table = ["## By date", pipe_table(["Date", "Page", "Summary"], dated)] if dated else []
-    body = "\n\n".join([*written, *table, "## Adding a page", _HOW])
+    by_date = ["## By date", table(dated)] if dated else []
+    body = "\n\n".join([*written, *by_date, "## Adding a page", _HOW])
     return Page("The lab", "Questions, and what the runs said.", site.linked(body, lab / "index", site.places[lab]))
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NeurobenchError
+from ..markup import fenced, plain, table
 from ..runs.files import portable, safe_name, without_folders, write_text
 from ..runs.folder import RunFolder
 from ..runs.writer import locked
-from .markup import fenced, pipe_table, plain
 from .record import Record, command_for, cut_folders, folders_of, read_record, sets_parameters
 
 # %% ../../nbs/25_site/02_filing.ipynb #39939127
@@ -52,19 +52,19 @@ def _starts(run: RunFolder) -> list[dict[str, Any]]:
 
 
 def _appendix(record: Record) -> list[str]:
-    def table(values: Mapping[str, str]) -> str:
-        return pipe_table(["Name", "Value"], [(plain(key), plain(value)) for key, value in values.items()])
+    def listed(values: Mapping[str, str]) -> str:
+        return table(({"Name": key, "Value": value} for key, value in values.items()), escape=plain)
 
     about = {"job": record.job, "ended": f"{record.ended:%Y-%m-%d %H:%M} UTC", "runs": str(len(record.runs))}
     provenance = about | _merged((arm, start) for arm, run in record.runs for start in _starts(run))
-    settings = table(_merged((arm, run.config.flat()) for arm, run in record.runs))
+    settings = listed(_merged((arm, run.config.flat()) for arm, run in record.runs))
     command = fenced(command_for(record.job, record.parameters), "sh")
     sources = dict.fromkeys(filter(None, (run.plugin_source for _, run in record.runs)))
     return [
         f"## Command\n\nFiles outside the working directory are named without their folders.\n\n{command}",
         *[f"## Settings\n\n<details><summary>All that act</summary>\n\n{settings}\n\n</details>"] * bool(record.runs),
         *(f"## The bank's source\n\n{fenced(without_folders(code), 'python')}" for code in sources),
-        f"## Provenance\n\n{table(provenance)}",
+        f"## Provenance\n\n{listed(provenance)}",
     ]
 
 # %% ../../nbs/25_site/02_filing.ipynb #aec8c346

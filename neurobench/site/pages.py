@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NeurobenchError, reading
+from ..markup import fenced, plain
 from ..runs.files import read_json
-from .markup import fenced, plain
 
 # %% ../../nbs/25_site/03_pages.ipynb #d31590f5
 TOKEN = re.compile("verbatim[0-9a-f]{20}")

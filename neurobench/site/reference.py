@@ -16,9 +16,9 @@ from ..config.mechanisms import mechanisms
 from ..config.presets import PRESETS
 from ..config.sections import DataConfig, ModelConfig, MoeConfig, SynapseConfig, TrainConfig
 from ..jobs.parameters import NOTEBOOKS, job_class
+from ..markup import table
 from ..registry.names import attentions, banks
 from ..registry.settings import Except, Settings
-from .markup import pipe_table
 from .pages import Page
 
 # %% ../../nbs/25_site/04_reference.ipynb #61fd212b
@@ -68,10 +68,9 @@ def _table(group: type[Settings], names: Collection[str] | None = None) -> str:
         notes += [] if role.affects_result else ["*Does not change the result.*"]
         meaning = " ".join([f"{role.description}.", *notes])
         if names is None or name in names:
-            rows.append(
-                [f"`{key.removeprefix('job.')}`", _value(field.default), _allowed(field), _value(role.off), meaning]
-            )
-    return pipe_table(["Key", "Default", "Allowed", "Off", "Meaning"], rows) if rows else ""
+            values = {"Default": _value(field.default), "Allowed": _allowed(field), "Off": _value(role.off)}
+            rows.append({"Key": _value(key.removeprefix("job.")), **values, "Meaning": meaning})
+    return table(rows) if rows else ""
 
 # %% ../../nbs/25_site/04_reference.ipynb #7e0dcd11
 def _members() -> Iterator[str]:
@@ -89,7 +88,7 @@ def _members() -> Iterator[str]:
 def settings_page() -> Page:
     blocks = ["Defaults are those of a file that names no preset. An override that cannot act is refused."]
     for section in (ModelConfig, DataConfig, TrainConfig, SynapseConfig, MoeConfig):
-        blocks += [f"## Section `{section.section}`", table] if (table := _table(section)) else []
+        blocks += [f"## Section `{section.section}`", listed] if (listed := _table(section)) else []
     blocks += _members()
     for name in sorted(
         file.name.removesuffix(".ipynb") for file in NOTEBOOKS.iterdir() if file.name.endswith(".ipynb")
@@ -106,10 +105,8 @@ def mechanisms_page() -> Page:
     rows = []
     for row in mechanisms().values():
         needs = f" *Needs* {_prerequisite({key: [value] for key, value in row.needs.items()})}." if row.needs else ""
-        rows.append(
-            [f"`{row.switch}`", _value(row.on), _value(row.off), f"{row.description}.{needs.replace('` is `', '=')}"]
-        )
+        does = f"{row.description}.{needs.replace('` is `', '=')}"
+        rows.append({"Switch": _value(row.switch), "On": _value(row.on), "Off": _value(row.off), "What it does": does})
     text = "`nb.mechanisms()` returns these rows, and `neurobench run compare arms=ablation` tests them one at a time."
-    table = pipe_table(["Switch", "On", "Off", "What it does"], rows)
     summary = "Every mechanism, with its switch, its off value and what it needs."
-    return Page("Mechanism table", summary, f"{text}\n\n{table}", options={"body-classes": "reference"})
+    return Page("Mechanism table", summary, f"{text}\n\n{table(rows)}", options={"body-classes": "reference"})

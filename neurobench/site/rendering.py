@@ -152,7 +152,7 @@ def render(site: Site, out: Path) -> list[str]:
         plainly = os.environ | {"NO_COLOR": "1"}
         done = subprocess.run([quarto, "render"], cwd=folder, env=plainly, capture_output=True, text=True)
         if done.returncode:
-            raise NeurobenchError(f"Quarto failed: {done.stderr.partition('GroupedLinear trace')[0][-600:]}")
+            raise NeurobenchError(f"Quarto failed: {done.stderr.partition('Stack trace')[0][-600:]}")
         _complete(site, built := folder / "_site")
         if out.exists():
             shutil.rmtree(out)

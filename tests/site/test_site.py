@@ -18,9 +18,9 @@ from playwright.sync_api import expect
 
 import neurobench as nb
 from neurobench.jobs.runner import run_job
+from neurobench.markup import plain
 from neurobench.site.contents import lab_site, manual_site
 from neurobench.site.filing import file_job
-from neurobench.site.markup import plain
 from neurobench.site.rendering import render
 
 TITLE = f'{HOSTILE} {{{{< env HOME >}}}} $a$ *b* `c` "d" | @é'
@@ -64,7 +64,7 @@ def test_a_page_has_the_results_settings_and_provenance_but_no_folder(job, tmp_p
     nbformat.validate(notebook := nbformat.read(filed, 4))
     text = html.unescape("\n".join(each.source for each in notebook.cells))
     assert re.fullmatch(r"\d{4}-\d\d-\d\d-first.ipynb", filed.name) and f"{run.scores['loss']:.4f}" in text
-    assert all(f"| {key} | " in text for key in run.config.flat()) and "| model.keep | 0.8 |" in text
+    assert all(f"| {key} " in text for key in run.config.flat()) and re.search(r"\| model.keep +\| 0.8 +\|", text)
     assert run.provenance["data_fingerprint"] in text and "class Leaky" in text and "plugin=mine.py" in text
     assert not any(str(path) in filed.read_text("utf-8") for path in (job.parent.parent, ROOT, "R&D", "R&amp;D"))
 
