@@ -58,7 +58,7 @@ gpu-check: ## With no network, Jupyter or Rust: GPU tests and benchmarks, into g
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt Cargo.toml Cargo.lock $(wildcard rust_src/*.rs)
+$(INSTALLED): pyproject.toml constraints.txt Cargo.toml Cargo.lock $(shell find rust_src -name "*.rs")
 ifndef VENV_WORKS
 	@$(PYTHON) $(NEW_ENOUGH) 2>/dev/null || { echo "neurobench needs Python 3.11 or later, and $(PYTHON) is" \
 		"$$($(PYTHON) --version 2>&1 | grep '^Python' || echo missing); name another, as in make PYTHON=python3.12" >&2; exit 1; }

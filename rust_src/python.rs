@@ -1,17 +1,24 @@
-//! `neurobench._core`: NumPy views in, results written in place, the GIL released meanwhile.
+//! `neurobench._core`, and what each folder's `python.rs` uses: NumPy views in, results written in place, the
+//! GIL released meanwhile. A binding's last argument is the number of threads.
 
-use crate::dropout::Dropout;
-use crate::vector::Bf16;
-use crate::{bank, dropout, scan};
-use numpy::{
-    PyArrayDescrMethods, PyReadonlyArray2 as In2, PyReadonlyArray3 as In3, PyReadonlyArray4 as In4,
-    PyReadwriteArray2 as Out2, PyReadwriteArray3 as Out3, PyReadwriteArray4 as Out4, PyUntypedArray,
-    PyUntypedArrayMethods,
+use crate::kernels::dropout::Dropout;
+pub use crate::kernels::vector::Bf16;
+pub use numpy::{
+    PyArrayDescrMethods, PyReadonlyArray0 as In0, PyReadonlyArray1 as In1, PyReadonlyArray2 as In2,
+    PyReadonlyArray3 as In3, PyReadonlyArray4 as In4, PyReadwriteArray1 as Out1, PyReadwriteArray2 as Out2,
+    PyReadwriteArray3 as Out3, PyReadwriteArray4 as Out4, PyReadwriteArray5 as Out5, PyUntypedArrayMethods,
 };
-use pyo3::prelude::*;
+pub use pyo3::prelude::*;
 
 /// A float32 or bfloat16 array.
-pub(crate) type Either<'py> = Bound<'py, PyUntypedArray>;
+pub type Either<'py> = Bound<'py, numpy::PyUntypedArray>;
+
+/// A seed is a tensor, so that torch's generator and compiler see where it comes from.
+pub type Seed<'py> = In0<'py, i64>;
+
+pub fn dropout_of(probability: f32, seed: &Seed) -> Dropout {
+    Dropout { probability, seed: seed.as_array()[()] as u64 }
+}
 
 /// Runs `$body` with `T` as the element type of `$array`.
 macro_rules! with_element {
@@ -28,169 +35,51 @@ macro_rules! with_element {
 }
 pub(crate) use with_element;
 
+/// Defines a function of attention's own arguments and then `$rest`, whose `$body` has them as `$attention`.
+macro_rules! attention_function {
+    ($name:ident($py:ident, $attention:ident, $threads:ident, $($rest:tt)*) $body:block) => {
+        #[pyfunction]
+        fn $name(
+            $py: Python, query: Either, key: Either, value: Either, reach: In2<i64>, window: usize,
+            probability: f32, seed: Seed, $($rest)* $threads: usize,
+        ) -> PyResult<()> {
+            with_element!(query, {
+                let inputs: [In4<T>; 3] = [query.extract()?, key.extract()?, value.extract()?];
+                let ([query, key, value], reach) = (inputs.each_ref().map(In4::as_array), reach.as_array());
+                let $attention = $crate::kernels::attention::Attention {
+                    query, key, value, reach, window, dropout: dropout_of(probability, &seed),
+                };
+                $body
+            })
+        }
+    };
+}
+pub(crate) use attention_function;
+
+/// A name in `neurobench._core`, and what makes its value.
+pub struct Export(pub &'static str, pub fn(&Bound<'_, PyModule>) -> PyResult<Py<PyAny>>);
+inventory::collect!(Export);
+
+/// Puts functions, or one `NAME = constant`, into `neurobench._core`.
+macro_rules! export {
+    ($($function:ident),+ $(,)?) => {
+        $(inventory::submit!(Export(stringify!($function), |module| Ok(wrap_pyfunction!($function, module)?.into())));)+
+    };
+    ($name:ident = $value:expr) => {
+        inventory::submit!(Export(stringify!($name), |module| pyo3::IntoPyObjectExt::into_py_any($value, module.py())));
+    };
+}
+pub(crate) use export;
+
 #[pymodule]
-#[allow(clippy::too_many_arguments)]
-mod _core {
-    use super::*;
-
-    #[pymodule_init]
-    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::python_attention::register(module)?;
-        crate::python_synapses::register(module)?;
-        crate::python_rows::register(module)?;
-        crate::python_routing::register(module)
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    for Export(name, value) in inventory::iter::<Export> {
+        if module.hasattr(name)? {
+            return Err(pyo3::exceptions::PyImportError::new_err(format!(
+                "rust_src exports {name} twice; rename one"
+            )));
+        }
+        module.add(name, value(module)?)?;
     }
-
-    #[pymodule_export]
-    const CHUNK: usize = bank::CHUNK;
-
-    #[pyfunction]
-    fn scan_forward(
-        py: Python,
-        decay: Either,
-        update: Either,
-        initial: In2<f32>,
-        mut states: Out3<f32>,
-        threads: usize,
-    ) -> PyResult<()> {
-        with_element!(decay, {
-            let (decay, update): (In3<T>, In3<T>) = (decay.extract()?, update.extract()?);
-            let (decay, update) = (decay.as_array(), update.as_array());
-            let (initial, states) = (initial.as_array(), states.as_array_mut());
-            py.detach(|| scan::forward(decay, update, initial, states, threads));
-        })
-    }
-
-    #[pyfunction]
-    fn scan_backward(
-        py: Python,
-        decay: Either,
-        initial: In2<f32>,
-        states: In3<f32>,
-        grad_states: In3<f32>,
-        grad_decay: Either,
-        grad_update: Either,
-        mut grad_initial: Out2<f32>,
-        threads: usize,
-    ) -> PyResult<()> {
-        with_element!(decay, {
-            let decay: In3<T> = decay.extract()?;
-            let (mut grad_decay, mut grad_update): (Out3<T>, Out3<T>) =
-                (grad_decay.extract()?, grad_update.extract()?);
-            let grads = scan::Gradients {
-                decay: grad_decay.as_array_mut(),
-                update: grad_update.as_array_mut(),
-                initial: grad_initial.as_array_mut(),
-            };
-            let (decay, initial) = (decay.as_array(), initial.as_array());
-            let (states, grad_states) = (states.as_array(), grad_states.as_array());
-            py.detach(|| scan::backward(decay, initial, states, grad_states, grads, threads));
-        })
-    }
-
-    #[pyfunction]
-    fn bank_forward(
-        py: Python,
-        projected: Either,
-        parameters: In2<f32>,
-        reset: In2<bool>,
-        probability: f32,
-        seed: In0,
-        initial: In2<f32>,
-        hidden: Either,
-        mut checkpoints: Out3<f32>,
-        mut last: Out2<f32>,
-        threads: usize,
-    ) -> PyResult<()> {
-        with_element!(projected, {
-            let (projected, mut hidden): (In4<T>, Out3<T>) = (projected.extract()?, hidden.extract()?);
-            let bank = bank_of(&projected, &parameters, &reset, dropout_of(probability, &seed));
-            let (initial, hidden) = (initial.as_array(), hidden.as_array_mut());
-            let (checkpoints, last) = (checkpoints.as_array_mut(), last.as_array_mut());
-            py.detach(|| bank::forward(&bank, initial, hidden, checkpoints, last, threads));
-        })
-    }
-
-    #[pyfunction]
-    fn bank_gates(
-        py: Python,
-        projected: In4<f32>,
-        parameters: In2<f32>,
-        reset: In2<bool>,
-        mut gates: Out4<f32>,
-        threads: usize,
-    ) {
-        let bank = bank_of(&projected, &parameters, &reset, Dropout { probability: 0.0, seed: 0 });
-        let gates = gates.as_array_mut();
-        py.detach(|| bank::gates(&bank, gates, threads));
-    }
-
-    #[pyfunction]
-    fn bank_backward(
-        py: Python,
-        projected: Either,
-        parameters: In2<f32>,
-        reset: In2<bool>,
-        probability: f32,
-        seed: In0,
-        checkpoints: In3<f32>,
-        grad_hidden: Either,
-        grad_last: In2<f32>,
-        grad_projected: Either,
-        mut grad_parameters: Out3<f32>,
-        mut grad_initial: Out2<f32>,
-        threads: usize,
-    ) -> PyResult<()> {
-        with_element!(projected, {
-            let (projected, grad_hidden): (In4<T>, In3<T>) = (projected.extract()?, grad_hidden.extract()?);
-            let mut grad_projected: Out4<T> = grad_projected.extract()?;
-            let bank = bank_of(&projected, &parameters, &reset, dropout_of(probability, &seed));
-            let grads = bank::Gradients {
-                projected: grad_projected.as_array_mut(),
-                parameters: grad_parameters.as_array_mut(),
-                initial: grad_initial.as_array_mut(),
-            };
-            let (checkpoints, grad_hidden, grad_last) =
-                (checkpoints.as_array(), grad_hidden.as_array(), grad_last.as_array());
-            py.detach(|| bank::backward(&bank, checkpoints, grad_hidden, grad_last, grads, threads));
-        })
-    }
-
-    #[pyfunction]
-    fn drop_out(
-        py: Python,
-        input: Either,
-        probability: f32,
-        seed: In0,
-        output: Either,
-        threads: usize,
-    ) -> PyResult<()> {
-        with_element!(input, {
-            let (input, mut output): (In2<T>, Out2<T>) = (input.extract()?, output.extract()?);
-            let (input, output, mask) =
-                (input.as_array(), output.as_array_mut(), dropout_of(probability, &seed));
-            py.detach(|| dropout::apply(input, mask, output, threads));
-        })
-    }
-}
-
-/// A seed is a tensor, so that torch's generator and compiler see where it comes from.
-pub(crate) type In0<'py> = numpy::PyReadonlyArray0<'py, i64>;
-
-pub(crate) fn dropout_of(probability: f32, seed: &In0) -> Dropout {
-    Dropout { probability, seed: seed.as_array()[()] as u64 }
-}
-
-fn bank_of<'a, T: numpy::Element>(
-    projected: &'a In4<T>,
-    parameters: &'a In2<f32>,
-    reset: &'a In2<bool>,
-    dropout: Dropout,
-) -> bank::Bank<'a, T> {
-    bank::Bank {
-        projected: projected.as_array(),
-        parameters: parameters.as_array(),
-        reset: reset.as_array(),
-        dropout,
-    }
+    Ok(())
 }

@@ -11,8 +11,11 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import neurobench as nb
 from neurobench import checks
-from neurobench.kernels import neuron_bank, on_triton, scan, use
-from neurobench.kernels.triton import bank, recurrence, tiles
+from neurobench.kernels import neuron_bank, scan, use
+from neurobench.kernels.triton import first_use
+from neurobench.kernels.triton import primitives as tiles
+from neurobench.kernels.triton import scan as recurrence
+from neurobench.neurons.stateful import triton as bank
 from neurobench.synapses.hebbian.latch import Latch, consolidation_gain
 
 
@@ -86,7 +89,7 @@ class TestInterpreted(KernelCases, SynapseCases):
     def test_a_wrong_kernel_is_caught_on_first_use(self, monkeypatch, module, launcher, call):
         right = getattr(module, launcher)
         monkeypatch.setattr(module, launcher, lambda *arguments: (right(*arguments), arguments[-1].mul_(1.01)))
-        on_triton._checked.cache_clear()
+        first_use._run.cache_clear()
         with use("triton"), torch.inference_mode(), pytest.raises(nb.NeurobenchError, match="is wrong on cpu, by 0.01"):
             call(torch.rand(1, 2, 3, 5))
 
@@ -124,7 +127,7 @@ class TestCompiled:
             binaries.append(triton.compile(source, target=GPUTarget("cuda", request.param, 32), options=options))
 
         monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-        monkeypatch.setattr(on_triton, "_checked", lambda *_: None)
+        monkeypatch.setattr(first_use, "_run", lambda *_: None)
         monkeypatch.setattr("neurobench.kernels.backends._INTERPRETED", True)
         with use("triton"):
             yield binaries

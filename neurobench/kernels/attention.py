@@ -22,7 +22,6 @@ from neurobench.kernels.backends import (
     Indices,
     Rules,
     empty,
-    implementation,
     kernel,
     one_type,
     operator,
@@ -30,6 +29,7 @@ from neurobench.kernels.backends import (
     transformed,
 )
 from .dropout import draw_seed
+from .fast_forms import FastForms
 
 # %% ../../nbs/05_kernels/09_attention.ipynb #327498ce
 def by_token(shape: torch.Size, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -51,12 +51,17 @@ def shared(grad: Tensor, heads: int) -> Tensor:
     return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
 
 # %% ../../nbs/05_kernels/09_attention.ipynb #82a91df4
+_FAST = FastForms(
+    attention_forward=["output", "normaliser"], attention_backward=["grad_query", "grad_key", "grad_value"]
+)
+
+
 @operator
 def attention_forward(
     query: Tensor, key: Tensor, value: Tensor, reach: Tensor, window: int, probability: float, seed: Tensor
 ) -> tuple[Tensor, Tensor]:
     outputs = attention_outputs(query)
-    implementation("rust").attention_forward(query, key, value, reach, window, probability, seed, *outputs)
+    _FAST["rust"].attention_forward(query, key, value, reach, window, probability, seed, *outputs)
     return outputs
 
 
@@ -74,7 +79,7 @@ def attention_backward(
     grad: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads, given = attention_gradients(query, key), (output, normaliser, rows_contiguous(grad))
-    implementation("rust").attention_backward(query, key, value, reach, window, probability, seed, *given, *grads)
+    _FAST["rust"].attention_backward(query, key, value, reach, window, probability, seed, *given, *grads)
     return grads
 
 # %% ../../nbs/05_kernels/09_attention.ipynb #3cb59381
@@ -86,8 +91,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     query, key, value, reach, *rest = ctx.saved_tensors
-    to_query, to_key, to_value = attention_backward(query, key, value, reach, ctx.window, ctx.probability, *rest, grad)
-    return to_query, shared(to_key, key.shape[1]), shared(to_value, key.shape[1]), None, None, None, None
+    grad_query, grad_key, grad_value = attention_backward(
+        query, key, value, reach, ctx.window, ctx.probability, *rest, grad
+    )
+    return grad_query, shared(grad_key, key.shape[1]), shared(grad_value, key.shape[1]), None, None, None, None
 
 
 attention_forward.register_fake(attention_outputs)

@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['BACKENDS', 'Rules', 'P', 'R', 'requested', 'use', 'transformed', 'backend_for', 'eager_rust', 'one_type', 'Indices',
-           'kernel', 'FirstOrder', 'implementation', 'operator', 'empty', 'rows_contiguous', 'as_rows']
+           'kernel', 'FirstOrder', 'operator', 'empty', 'rows_contiguous', 'as_rows']
 
 # %% ../../nbs/05_kernels/00_backends.ipynb #94a1c3ad
-import importlib
 import importlib.util
 import inspect
 import os
@@ -16,8 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache, partial, wraps
-from types import ModuleType
+from functools import lru_cache, partial, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -217,11 +215,6 @@ class FirstOrder(torch.autograd.Function):
         cls.backward = staticmethod(guarded)  # type: ignore[method-assign]
 
 # %% ../../nbs/05_kernels/00_backends.ipynb #9de98f4f
-@cache
-def implementation(backend: str) -> ModuleType:
-    return importlib.import_module("neurobench.kernels.rust" if backend == "rust" else "neurobench.kernels.on_triton")
-
-
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, bool, int, float, str, type(None)})
 
 

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import as_rows, empty, implementation, kernel, operator
+from .backends import as_rows, empty, kernel, operator
+from .fast_forms import FastForms
 
 # %% ../../nbs/05_kernels/03_dropout.ipynb #8124ad97
 def draw_seed(probability: float, like: Tensor) -> Tensor:
@@ -22,10 +23,13 @@ def draw_seed(probability: float, like: Tensor) -> Tensor:
     return torch.randint(2**62, (), device=like.device)
 
 # %% ../../nbs/05_kernels/03_dropout.ipynb #d13d21b4
+_FAST = FastForms(drop_out=["output"])
+
+
 @operator
 def drop_out(x: Tensor, probability: float, seed: Tensor) -> Tensor:
     output = empty(x.shape, x)
-    implementation("rust").drop_out(as_rows(x), probability, seed, as_rows(output))
+    _FAST["rust"].drop_out(as_rows(x), probability, seed, as_rows(output))
     return output
 
 

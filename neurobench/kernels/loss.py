@@ -13,33 +13,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import FirstOrder, Indices, implementation, kernel, one_type
+from .backends import FirstOrder, Indices, kernel, one_type
+from .fast_forms import FastForms
 from .matmul import linear, product, weight_gradient
 from .scan import state_dtype
 
 # %% ../../nbs/05_kernels/08_loss.ipynb #472c6cfa
 IGNORE = -100
 _BLOCK = 2**23  # logits at a time
+_FAST = FastForms(cross_entropy=["logits", "losses"])
 
 
 class _BlockwiseLoss(FirstOrder):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        losses, to_hidden, to_weight = hidden.new_empty(len(hidden), dtype=torch.float32), [], None
+        losses, grad_hidden, grad_weight = hidden.new_empty(len(hidden), dtype=torch.float32), [], None
         rows = max(256, _BLOCK // len(weight))
         for block in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
             logits = product(hidden[block], weight)
-            implementation("rust").cross_entropy(targets[block], logits, losses[block])
-            to_hidden.append(product(logits, weight.T))
+            _FAST["rust"].cross_entropy(targets[block], logits, losses[block])
+            grad_hidden.append(product(logits, weight.T))
             share = weight_gradient(logits, hidden[block])
-            to_weight = share.float() if to_weight is None else to_weight.add_(share)
-        ctx.save_for_backward(torch.cat(to_hidden), to_weight)
+            grad_weight = share.float() if grad_weight is None else grad_weight.add_(share)
+        ctx.save_for_backward(torch.cat(grad_hidden), grad_weight)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        to_hidden, to_weight = ctx.saved_tensors
-        return to_hidden * grad, to_weight * grad, None
+        grad_hidden, grad_weight = ctx.saved_tensors
+        return grad_hidden * grad, grad_weight * grad, None
 
 # %% ../../nbs/05_kernels/08_loss.ipynb #8d17870f
 def _fused(backend: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor | None:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backends import FirstOrder, implementation, kernel, rows_contiguous
+from .backends import FirstOrder, kernel, rows_contiguous
+from .fast_forms import FastForms
 
 # %% ../../nbs/05_kernels/04_matmul.ipynb #8f4c73ca
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -33,9 +34,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 # %% ../../nbs/05_kernels/04_matmul.ipynb #e73ca03d
+_FAST = FastForms(copy_to_rows=["out"], one_row=["out"])
+
+
 def _transposed(matrix: Tensor) -> Tensor:
     result = matrix.new_empty(matrix.shape[::-1])
-    implementation("rust").copy_to_rows(rows_contiguous(matrix).T, result)
+    _FAST["rust"].copy_to_rows(rows_contiguous(matrix).T, result)
     return result
 
 
@@ -57,8 +61,8 @@ class _Linear(FirstOrder):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        to_weight = weight_gradient(grad.flatten(0, -2), x.flatten(0, -2)) if for_weight else None
-        return product(grad, weight.T) if for_x else None, to_weight
+        grad_weight = weight_gradient(grad.flatten(0, -2), x.flatten(0, -2)) if for_weight else None
+        return product(grad, weight.T) if for_x else None, grad_weight
 
 
 def _fused(backend: str, x: Tensor, weight: Tensor) -> Tensor | None:
@@ -66,7 +70,7 @@ def _fused(backend: str, x: Tensor, weight: Tensor) -> Tensor | None:
         return None
     if not torch.is_grad_enabled() and x.numel() == x.shape[-1] and _plain_floats(x, weight):
         output = x.new_empty(*x.shape[:-1], len(weight))
-        implementation("rust").one_row(x.reshape(-1).contiguous(), rows_contiguous(weight), output.view(-1))
+        _FAST["rust"].one_row(x.reshape(-1).contiguous(), rows_contiguous(weight), output.view(-1))
         return output
     return _Linear.apply(x, weight) if _suits_onednn(x, weight) else None
 

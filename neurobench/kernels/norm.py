@@ -6,21 +6,24 @@
 __all__ = ['EPSILON', 'rms_norm', 'RMSNorm']
 
 # %% ../../nbs/05_kernels/06_norm.ipynb #77d37c24
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .backends import FirstOrder, as_rows, implementation, kernel
+from .backends import FirstOrder, as_rows, kernel
+from .fast_forms import FastForms
 
 # %% ../../nbs/05_kernels/06_norm.ipynb #b0515e17
 EPSILON = 1e-6
+_FAST = FastForms(norm_forward=["out"], norm_backward=["grad_x", "grad_weight"])
 
 
 def _normed(x: Tensor, weight: Tensor) -> Tensor:
     output = x.new_empty(x.shape)
-    implementation("rust").norm_forward(as_rows(x), weight, EPSILON, as_rows(output))
+    _FAST["rust"].norm_forward(as_rows(x), weight, EPSILON, as_rows(output))
     return output
 
 
@@ -32,10 +35,11 @@ class _Norm(FirstOrder):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        (x, weight), rust = ctx.saved_tensors, implementation("rust")
-        to_x, to_weight = x.new_empty(x.shape), x.new_empty(-(-x.shape[:-1].numel() // rust.ROWS), len(weight))
-        rust.norm_backward(as_rows(x), weight, EPSILON, as_rows(grad), as_rows(to_x), to_weight)
-        return to_x, to_weight.sum(0)
+        x, weight = ctx.saved_tensors
+        blocks = math.ceil(x.shape[:-1].numel() / _FAST["rust"].NORM_ROWS)
+        grad_x, grad_weight = x.new_empty(x.shape), x.new_empty(blocks, len(weight))
+        _FAST["rust"].norm_backward(as_rows(x), weight, EPSILON, as_rows(grad), as_rows(grad_x), grad_weight)
+        return grad_x, grad_weight.sum(0)
 
 # %% ../../nbs/05_kernels/06_norm.ipynb #6a6f2c8d
 def _fused(backend: str, x: Tensor, weight: Tensor, eps: float | None) -> Tensor | None:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .backends import FirstOrder, as_rows, implementation, kernel
+from .backends import FirstOrder, as_rows, kernel
+from .fast_forms import FastForms
 
 # %% ../../nbs/05_kernels/07_rotary.ipynb #e2f6881d
 _TURN = 2**32
@@ -41,9 +42,12 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 # %% ../../nbs/05_kernels/07_rotary.ipynb #5c4761d2
+_FAST = FastForms(rotate=["out"])
+
+
 def _turned(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: float) -> Tensor:
     output = qkv.new_empty(qkv.shape)
-    implementation("rust").rotate(
+    _FAST["rust"].rotate(
         as_rows(qkv.flatten(2)), as_rows(cos), as_rows(sin), (heads, direction), as_rows(output.flatten(2))
     )
     return output

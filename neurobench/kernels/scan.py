@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import NeurobenchError
-from .backends import empty, implementation, kernel, operator, rows_contiguous
+from .backends import empty, kernel, operator, rows_contiguous
+from .fast_forms import FastForms
 
 # %% ../../nbs/05_kernels/02_scan.ipynb #7f424543
 def sequential_scan(decay: Tensor, update: Tensor, initial: Tensor) -> Tensor:
@@ -41,6 +42,13 @@ def reference_scan(decay: Tensor, update: Tensor, initial: Tensor) -> Tensor:
     return (sequential_scan if update.shape[1] < 64 else doubling_scan)(decay, update, initial)
 
 # %% ../../nbs/05_kernels/02_scan.ipynb #c093e1fc
+_FAST = FastForms(
+    triton="neurobench.kernels.triton.scan",
+    scan_forward=["states"],
+    scan_backward=["grad_decay", "grad_update", "grad_initial"],
+)
+
+
 def _forward_outputs(decay: Tensor, *_: Any) -> Tensor:
     return empty(decay.shape, decay, torch.float32)
 
@@ -52,7 +60,7 @@ def _backward_outputs(decay: Tensor, initial: Tensor, *_: Any) -> tuple[Tensor, 
 @operator
 def scan_forward(decay: Tensor, update: Tensor, initial: Tensor, backend: str) -> Tensor:
     states = _forward_outputs(decay)
-    implementation(backend).scan_forward(*map(rows_contiguous, (decay, update, initial)), states)
+    _FAST[backend].scan_forward(*map(rows_contiguous, (decay, update, initial)), states)
     return states
 
 
@@ -61,7 +69,7 @@ def scan_backward(
     decay: Tensor, initial: Tensor, states: Tensor, grad_states: Tensor, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads = _backward_outputs(decay, initial)
-    implementation(backend).scan_backward(*map(rows_contiguous, (decay, initial, states, grad_states)), *grads)
+    _FAST[backend].scan_backward(*map(rows_contiguous, (decay, initial, states, grad_states)), *grads)
     return grads
 
 # %% ../../nbs/05_kernels/02_scan.ipynb #2b983883

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.sections import ModelConfig
-from ..kernels.backends import FirstOrder, as_rows, empty, implementation, kernel
+from ..kernels.backends import FirstOrder, as_rows, empty, kernel
 from ..kernels.dropout import draw_seed, dropout
+from ..kernels.fast_forms import FastForms
 from ..layers.layer import Bank, Span, State
 
 # %% ../../nbs/07_neurons/00_feedforward.ipynb #e97bff2a
@@ -33,21 +34,24 @@ def activation_equations(
     )
 
 # %% ../../nbs/07_neurons/00_feedforward.ipynb #3146d660
+_FAST = FastForms(activate=["out"])
+
+
 class _Activation(FirstOrder):
     @staticmethod
     def forward(ctx: Any, projected: Tensor, parts: int, probability: float) -> Tensor:
         ctx.options = (parts, probability, draw_seed(probability, projected))
         ctx.save_for_backward(projected)
         hidden = empty((*projected.shape[:-1], projected.shape[-1] // parts), projected)
-        implementation("rust").activate(as_rows(projected), *ctx.options, None, as_rows(hidden))
+        _FAST["rust"].activate(as_rows(projected), *ctx.options, None, as_rows(hidden))
         return hidden
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (projected,) = ctx.saved_tensors
-        to_projected = empty(projected.shape, projected)
-        implementation("rust").activate(as_rows(projected), *ctx.options, as_rows(grad), as_rows(to_projected))
-        return to_projected, None, None
+        grad_projected = empty(projected.shape, projected)
+        _FAST["rust"].activate(as_rows(projected), *ctx.options, as_rows(grad), as_rows(grad_projected))
+        return grad_projected, None, None
 
 
 def _fused(backend: str, *arguments: Any) -> Tensor | None:

@@ -17,8 +17,8 @@ from torch.func import functional_call
 import neurobench as nb
 from neurobench import checks
 from neurobench.kernels import attend, dropout, neuron_bank, scan, summed_loss, use
-from neurobench.kernels import rust as on_rust
 from neurobench.kernels.backends import FirstOrder
+from neurobench.kernels.fast_forms import FastForms
 from neurobench.kernels.grouped import grouped
 from neurobench.kernels.matmul import Linear, linear
 from neurobench.kernels.norm import RMSNorm, rms_norm
@@ -162,7 +162,7 @@ def test_with_no_reach_a_query_sees_every_key_up_to_its_own(backend, time, cache
 
 def test_a_panic_in_rust_is_an_ordinary_error():
     with pytest.raises(nb.NeurobenchError, match="cross_entropy cannot take"):
-        on_rust.cross_entropy(torch.tensor([9]), torch.ones(1, 3), torch.ones(1))
+        FastForms(cross_entropy=[])["rust"].cross_entropy(torch.tensor([9]), torch.ones(1, 3), torch.ones(1))
 
 
 def curvature(function, inputs):
@@ -267,7 +267,6 @@ def test_batched_gradients_are_refused():
 
 def test_every_hand_written_backward_pass_shares_the_rule():
     for module in pkgutil.iter_modules([ROOT / "neurobench" / "kernels"]):
-        if module.name != "on_triton":
-            importlib.import_module(f"neurobench.kernels.{module.name}")
+        importlib.import_module(f"neurobench.kernels.{module.name}")
     others = [cls for cls in torch.autograd.Function.__subclasses__() if cls.__module__.startswith("neurobench.")]
     assert {cls.__name__ for cls in others} - {"drop_out"} == {FirstOrder.__name__, "_PlainForGraphs"}

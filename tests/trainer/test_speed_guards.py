@@ -7,7 +7,6 @@ import neurobench as nb
 from neurobench.bench.steps import Side, learner_of
 from neurobench.config.presets import PRESETS
 from neurobench.kernels import matmul as products
-from neurobench.kernels import rust as on_rust
 
 ALWAYS = {"norm_forward", "norm_backward", "cross_entropy"}
 SOFTMAX = {"rotate", "attention_forward", "attention_backward"}
@@ -33,12 +32,10 @@ def one_layer(preset):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_preset_runs_its_fused_kernels(preset, monkeypatch):
     ran = set()
-    for name in KERNELS[preset]:
-        kernel = getattr(on_rust, name)
-        monkeypatch.setattr(on_rust, name, lambda *given, name=name, kernel=kernel: (ran.add(name), kernel(*given)))
+    monkeypatch.setattr("neurobench.kernels.fast_forms.run_kernel", lambda call: (ran.add(call.func.__name__), call()))
     learner, inputs = one_layer(preset)
     learner.learn(inputs)
-    assert ran == KERNELS[preset]
+    assert not KERNELS[preset] - ran
 
 
 @pytest.mark.parametrize("preset", PRESETS)

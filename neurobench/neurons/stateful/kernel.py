@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.backends import empty, implementation, kernel, operator, rows_contiguous
+from ...kernels.backends import empty, kernel, operator, rows_contiguous
 from ...kernels.dropout import draw_seed, dropout
+from ...kernels.fast_forms import FastForms
 from ...kernels.scan import forget_at, scan, starting_state, state_dtype
 
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #78a981c5
@@ -46,9 +47,17 @@ def bank_equations(
     return signal("hidden", mixed * (1 + signal("modulation", modulation.tanh()))).to(projected.dtype), states
 
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #7934bd7f
+_FAST = FastForms(
+    triton="neurobench.neurons.stateful.triton",
+    bank_forward=["hidden", "checkpoints", "last"],
+    bank_backward=["grad_projected", "grad_parameters", "grad_initial"],
+    bank_gates=["gates"],
+)
+
+
 def _forward_outputs(backend: str, projected: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, time, _parts, neurons = projected.shape
-    chunk = implementation(backend).CHUNK
+    chunk = _FAST[backend].BANK_CHUNK
     checkpoints = empty((batch, (time + chunk - 1) // chunk, neurons), projected, torch.float32)
     return empty((batch, time, neurons), projected), checkpoints, empty((batch, neurons), checkpoints)
 
@@ -65,7 +74,7 @@ def bank_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     outputs = _forward_outputs(backend, projected)
     projected, parameters, initial = projected.contiguous(), parameters.contiguous(), initial.contiguous()
-    implementation(backend).bank_forward(projected, parameters, reset, probability, seed, initial, *outputs)
+    _FAST[backend].bank_forward(projected, parameters, reset, probability, seed, initial, *outputs)
     return outputs
 
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #407e1124
@@ -92,7 +101,7 @@ def bank_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     grads = _backward_outputs(backend, projected, parameters)
     bank = (projected.contiguous(), parameters.contiguous(), reset, probability, seed)
-    implementation(backend).bank_backward(*bank, checkpoints, *map(rows_contiguous, (grad_hidden, grad_last)), *grads)
+    _FAST[backend].bank_backward(*bank, checkpoints, *map(rows_contiguous, (grad_hidden, grad_last)), *grads)
     return grads
 
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #c3e3a250
@@ -104,10 +113,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, grad_hidden: Tensor, _: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
     projected, parameters, reset, seed, checkpoints = ctx.saved_tensors
-    to_projected, to_parameters, to_initial = bank_backward(
+    grad_projected, grad_parameters, grad_initial = bank_backward(
         ctx.backend, projected, parameters, reset, ctx.probability, seed, checkpoints, grad_hidden, grad_last
     )
-    return None, to_projected, to_parameters.sum(0), None, None, None, to_initial
+    return None, grad_projected, grad_parameters.sum(0), None, None, None, grad_initial
 
 
 bank_forward.register_fake(_forward_outputs)
@@ -157,6 +166,6 @@ def rust_gates(
     """As `gate_equations`, for the `parts` of a float32 `projected`."""
     batch, time, _, neurons = projected.shape
     gates, reset = empty((batch, 3, time, neurons), projected), projected.new_zeros(batch, time, dtype=torch.bool)
-    implementation("rust").bank_gates(projected.contiguous(), parameters, reset, gates)
+    _FAST["rust"].bank_gates(projected.contiguous(), parameters, reset, gates)
     raw, _ = signal("raw", parts[0]), signal("gate", gates[:, 0])
     return raw, gates[:, 1], gates[:, 2]

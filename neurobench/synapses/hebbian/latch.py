@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.backends import empty, implementation, kernel, operator, rows_contiguous
+from ...kernels.backends import empty, kernel, operator, rows_contiguous
+from ...kernels.fast_forms import FastForms
 from ...kernels.scan import state_dtype
 
 # %% ../../../nbs/09_synapses/02_hebbian/02_latch.ipynb #50045bb5
@@ -62,6 +63,9 @@ def reference_levels(
     return latch.gain(*record.unbind(2)).to(output.dtype), state, record
 
 # %% ../../../nbs/09_synapses/02_hebbian/02_latch.ipynb #5eb6efc1
+_FAST = FastForms("neurobench.synapses.hebbian.triton", latch_forward=["state", "gain", "record"])
+
+
 def _outputs(output: Tensor, tokens: Tensor, state: Tensor, watched: bool, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch, time, units = output.shape
     record = empty((batch, time * watched, 3, units), state)
@@ -73,7 +77,7 @@ def latch_forward(
     output: Tensor, tokens: Tensor, state: Tensor, watched: bool, gains: list[float], bistable: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     gain, state, record = _outputs(output, tokens, state, watched)
-    implementation(backend).latch_forward(rows_contiguous(output), tokens, (*gains, bistable), state, gain, record)
+    _FAST[backend].latch_forward(rows_contiguous(output), tokens, (*gains, bistable), state, gain, record)
     return gain, state, record
 
 

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.backends import FirstOrder, implementation, kernel, one_type, rows_contiguous
+from ...kernels.backends import FirstOrder, kernel, one_type, rows_contiguous
+from ...kernels.fast_forms import FastForms
 from ...kernels.scan import scan, state_dtype
 
 # %% ../../../nbs/09_synapses/02_hebbian/01_store.ipynb #6fb19916
@@ -60,9 +61,12 @@ def _chunked(
     return read.view(len(value), -1, value.shape[3])[:, :time], after[:, -1].view(store.shape)
 
 # %% ../../../nbs/09_synapses/02_hebbian/01_store.ipynb #7416e5d9
+_FAST = FastForms(store_forward=["read", "last"], store_backward=["grad_query", "grad_key", "grad_value", "grad_decay"])
+
+
 def _recurrent(*stream: Tensor) -> tuple[Tensor, Tensor]:
     read, last = stream[2].new_empty(stream[2].shape), stream[4].new_empty(stream[4].shape)
-    implementation("rust").store_forward(*stream, read, last)
+    _FAST["rust"].store_forward(*stream, read, last)
     return read, last
 
 
@@ -76,9 +80,9 @@ class _Recurrent(FirstOrder):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         stream = ctx.saved_tensors
         grads = [tensor.new_empty(tensor.shape) for tensor in stream[:3]]
-        to_decay = stream[3].new_empty(len(grad) * ctx.needs_input_grad[3])
-        implementation("rust").store_backward(*stream, rows_contiguous(grad), *grads, to_decay)
-        return *grads, to_decay.sum(), None, None, None
+        grad_decay = stream[3].new_empty(len(grad) * ctx.needs_input_grad[3])
+        _FAST["rust"].store_backward(*stream, rows_contiguous(grad), *grads, grad_decay)
+        return *grads, grad_decay.sum(), None, None, None
 
 # %% ../../../nbs/09_synapses/02_hebbian/01_store.ipynb #7924337e
 def _starting_store(store: Tensor | None, query: Tensor, value: Tensor) -> Tensor:

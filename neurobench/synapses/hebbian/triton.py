@@ -13,7 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...kernels.triton.first_use import case_of, check_once, compare, draw_inputs
 from ...kernels.triton.primitives import locate, sigmoid
+from .latch import Latch, reference_levels
 
 # %% ../../../nbs/09_synapses/02_hebbian/04_triton.ipynb #7ebe4077
 @triton.jit
@@ -75,8 +77,19 @@ def _latch(
 def latch_forward(
     output: Tensor, tokens: Tensor, options: tuple[Any, ...], state: Tensor, gain: Tensor, record: Tensor
 ) -> None:
+    check_once(_check, *case_of(output), options)
     batch, time, units = output.shape
     constants = dict(zip(("CAMKII", "PP1", "GAMMA", "BISTABLE"), options, strict=True), WATCHED=record.numel() > 0)
     with torch.cuda.device(output.device if output.is_cuda else -1):
         launch = _latch[(batch * triton.cdiv(units, 32),)]
         launch(output.contiguous(), tokens, state, gain, record, time, units, WIDTH=32, num_warps=1, **constants)
+
+
+def _check(device: torch.device, dtype: torch.dtype, width: int, options: tuple[Any, ...]) -> None:
+    output, tokens, state = (x.detach() for x in draw_inputs((1, 30, width), (1, 30, 4), (1, 4, width)))
+    tokens, state = torch.cat([tokens[..., :2].abs(), tokens[..., 2:3] > 1.5, tokens[..., 3:] > -1], 2), state.sigmoid()
+    expected = reference_levels(Latch(*options), output, tokens, state, {})
+    given, state = output.to(device, dtype), state.to(device, torch.float32)
+    gain, record = torch.empty_like(given), state.new_empty(1, 30, 3, width)
+    latch_forward(given, tokens.to(state), options, state, gain, record)
+    compare("latch", [gain, state, record], expected)

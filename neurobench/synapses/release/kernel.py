@@ -16,13 +16,21 @@ from torch import Tensor
 
 from ...errors import NeurobenchError
 from ...kernels.attention import ATTENTION_RULES, attention_gradients, attention_outputs, shared
-from ...kernels.backends import Indices, implementation, kernel, operator, rows_contiguous
+from ...kernels.backends import Indices, kernel, operator, rows_contiguous
 from ...kernels.dropout import draw_seed
+from ...kernels.fast_forms import FastForms
 from ...kernels.scan import state_dtype
 from .equations import ESTIMATORS, STORES, Kinetics, at_rest
 from .reference import SIGNALS, Call, Problem, reference_answer, walk
 
 # %% ../../../nbs/09_synapses/01_release/03_kernel.ipynb #2d5b5991
+_FAST = FastForms(
+    triton="neurobench.synapses.release.triton",
+    synaptic_forward=["state", "output", "normaliser", "record"],
+    synaptic_backward=["grad_query", "grad_key", "grad_value", "grad_kinetics"],
+)
+
+
 def _call(tensors: list[Tensor], sizes: list[int], rates: list[float]) -> Call:
     (window, _watched, *options), (probability, temperature) = sizes, rates
     return Call._make([*tensors[:4], window, probability, *tensors[4:8], (*options, temperature), tensors[8]])
@@ -39,7 +47,7 @@ def synaptic_forward(
     tensors: list[Tensor], sizes: list[int], rates: list[float], backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     output, normaliser, state, record = _forward_outputs(tensors, sizes)
-    implementation(backend).synaptic_forward(*_call([*tensors[:8], state], sizes, rates), output, normaliser, record)
+    _FAST[backend].synaptic_forward(*_call([*tensors[:8], state], sizes, rates), output, normaliser, record)
     return output, normaliser, state, record
 
 # %% ../../../nbs/09_synapses/01_release/03_kernel.ipynb #140049af
@@ -52,7 +60,7 @@ def synaptic_backward(
     tensors: list[Tensor], sizes: list[int], rates: list[float], backend: str, learn: bool, results: list[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     grads = _backward_outputs(tensors)
-    implementation(backend).synaptic_backward(*_call(tensors, sizes, rates), learn, *results, *grads)
+    _FAST[backend].synaptic_backward(*_call(tensors, sizes, rates), learn, *results, *grads)
     return grads
 
 
@@ -65,11 +73,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
     *tensors, output, normaliser = ctx.saved_tensors
-    to_query, *to_cache, to_kinetics = synaptic_backward(
+    grad_query, *grad_cache, grad_kinetics = synaptic_backward(
         tensors, *ctx.options, ctx.learn, [output, normaliser, rows_contiguous(grad)]
     )
-    to_cache = [shared(gradient, tensors[1].shape[1]) for gradient in to_cache]
-    return [to_query, *to_cache, None, None, to_kinetics.sum(0), None, None, None], None, None, None
+    grad_cache = [shared(gradient, tensors[1].shape[1]) for gradient in grad_cache]
+    return [grad_query, *grad_cache, None, None, grad_kinetics.sum(0), None, None, None], None, None, None
 
 
 synaptic_forward.register_fake(_forward_outputs)

@@ -6,6 +6,7 @@
 __all__ = ['BLOCK', 'release_forward', 'release_backward', 'synaptic_forward', 'synaptic_backward']
 
 # %% ../../../nbs/09_synapses/01_release/06_triton.ipynb #f398cf85
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...kernels.triton.first_use import check_once, compare, draw_inputs
 from ...kernels.triton.primitives import dropout_factor, exp
-from .equations import STORES, Kinetics, inhibit, inhibit_backward
-from .reference import SIGNALS, Call, Problem, walk
+from .equations import STORES, Kinetics, at_rest, inhibit, inhibit_backward
+from .reference import SIGNALS, Call, Problem, reference_answer, walk
 from .triton_step import Release, Sensed, advance, draw, held_back, sense, step_back
 
 # %% ../../../nbs/09_synapses/01_release/06_triton.ipynb #d62f64eb
@@ -236,17 +238,17 @@ def _backward(
         dropped = weight
         if PROBABILITY > 0:
             dropped *= dropout_factor(seed, PROBABILITY, tl.load(queries + at * 5 + 3), key)
-        to_logit = dropped * tl.load(grads + place, inside, 0.0) - weight * tl.load(totals + at * 2 + 1)
-        to_in_flight = _delayed(
+        grad_logit = dropped * tl.load(grads + place, inside, 0.0) - weight * tl.load(totals + at * 2 + 1)
+        grad_in_flight = _delayed(
             adjoints + stores + (8 + tl.load(queries + at * 5 + 4)) * keys, inside, held_back(to, k)[0], DELAY
         )
-        to_score, to, to_kinetics = step_back(taped, s, r, taped[8], to, to_logit, to_in_flight, k)
+        grad_score, to, grad_kinetics = step_back(taped, s, r, taped[8], to, grad_logit, grad_in_flight, k)
         tl.store(scores + place, dropped, inside)
-        tl.store(grads + place, to_score, inside)
+        tl.store(grads + place, grad_score, inside)
         if LEARN:
             added = ()
             for index in tl.static_range(20):
-                added += (total[index] + to_kinetics[index],)  # type: ignore[assignment]
+                added += (total[index] + grad_kinetics[index],)  # type: ignore[assignment]
             total = added
     if LEARN:
         _scatter(sums + head * 20 * keys + column, keys, inside, total, 20)
@@ -262,14 +264,14 @@ def release_backward(
     totals: Tensor,
     scores: Tensor,
     grads: Tensor,
-    to_kinetics: Tensor,
+    grad_kinetics: Tensor,
 ) -> None:
     (heads, rows, keys), state = scores.shape, state.clone(memory_format=torch.contiguous_format)
     given = (queries.contiguous(), kinetics, seed, totals.contiguous(), scores, grads, state, torch.zeros_like(state))
-    tape, sums = scores.new_empty(heads, rows, STORES + 1, keys), scores.new_zeros(heads, to_kinetics.shape[1], keys)
+    tape, sums = scores.new_empty(heads, rows, STORES + 1, keys), scores.new_zeros(heads, grad_kinetics.shape[1], keys)
     _launch(_backward, options, scores, state, *given, tape, sums, PROBABILITY=options[4], LEARN=learn)
     if learn:
-        to_kinetics += sums.sum(2)
+        grad_kinetics += sums.sum(2)
 
 # %% ../../../nbs/09_synapses/01_release/06_triton.ipynb #7f9e999d
 BLOCK = 256
@@ -291,6 +293,7 @@ def _answer_block(
 def synaptic_forward(*arguments: Any) -> None:
     """A `Call`, whose state is advanced in place; then the output, the normalisers and the signals, to be filled."""
     call, (output, normaliser, record) = Call._make(arguments[:-3]), arguments[-3:]
+    check_once(_check, call.query.device, call.state.shape[2] - STORES, call.probability, call.options)
     with torch.autocast(output.device.type, enabled=False):
         results = walk(Problem.of(call), _answer_block, BLOCK, record.shape[3])
     for place, result in zip((output, normaliser, call.state[..., -record.shape[4] :], record), results, strict=True):
@@ -302,7 +305,7 @@ def _walk_back(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the query, the key, the value and, with `learn`, the kinetics."""
     time, total = p.query.shape[1], p.key.shape[1]
-    to_query, to_key, to_value, to_kinetics = (tensor.new_zeros(tensor.shape) for tensor in p[:4])
+    grad_query, grad_key, grad_value, grad_kinetics = (tensor.new_zeros(tensor.shape) for tensor in p[:4])
     totals = torch.stack([normaliser, torch.linalg.vecdot(output, grad)], 2)
     for start in range(max(0, total - time - p.window + 1), total, BLOCK):
         keys = slice(start, min(total, start + BLOCK))
@@ -315,19 +318,37 @@ def _walk_back(
             lateral = (raw, p.seen(rows, wide), p.lateral_gain, p.radius)
             scores = inhibit(*lateral)[..., inner].contiguous()
         given = (learn, p.state[..., keys], totals[:, rows])
-        release_backward(*_for_kernel(p, rows, keys), *given, scores, grads, to_kinetics)
+        release_backward(*_for_kernel(p, rows, keys), *given, scores, grads, grad_kinetics)
         if p.radius:
             grads = inhibit_backward(*lateral, torch.zeros_like(raw).slice_scatter(grads, 2, inner.start, inner.stop))
-        to_query[:, rows].add_(grads @ p.key[:, wide])
-        to_key[:, wide].add_(grads.mT @ p.query[:, rows])
-        to_value[:, keys] = scores.mT @ grad[:, rows]
-    return to_query, to_key, to_value, to_kinetics
+        grad_query[:, rows].add_(grads @ p.key[:, wide])
+        grad_key[:, wide].add_(grads.mT @ p.query[:, rows])
+        grad_value[:, keys] = scores.mT @ grad[:, rows]
+    return grad_query, grad_key, grad_value, grad_kinetics
 
-# %% ../../../nbs/09_synapses/01_release/06_triton.ipynb #cfa39b57
+# %% ../../../nbs/09_synapses/01_release/06_triton.ipynb #796264b2
 def synaptic_backward(*arguments: Any) -> None:
     """A `Call`; `learn`, the output, the normalisers and the output's gradient; and four gradients to fill."""
     call, (learn, *given), grads = Call._make(arguments[:-8]), arguments[-8:-4], arguments[-4:]
     with torch.autocast(call.query.device.type, enabled=False):
-        to_query, *others = _walk_back(Problem.of(call), learn, *(tensor.flatten(0, 1) for tensor in given))
-    for place, result in zip(grads, (to_query * call.query.shape[3] ** -0.5, *others), strict=True):
+        grad_query, *others = _walk_back(Problem.of(call), learn, *(tensor.flatten(0, 1) for tensor in given))
+    for place, result in zip(grads, (grad_query * call.query.shape[3] ** -0.5, *others), strict=True):
         place.copy_(result.view(place.shape))
+
+
+def _check(device: torch.device, delay: int, probability: float, options: tuple[int, int, int, float]) -> None:
+    query, key, value, logit, grad = draw_inputs((1, 2, 6, 4), (1, 2, 6, 4), (1, 2, 6, 4), (2, 20), (1, 2, 6, 4))
+    time, inputs = torch.arange(6)[None], (query, key, value, (logit / 2 - 1).sigmoid())
+    release = (inputs[3], time % 4 == 2, torch.tensor(0.5), options, at_rest(delay, key).repeat(1, 2, 1, 6))
+    call = Call(query, key, value, time.clamp(max=4), 5, probability, torch.tensor(7), *release)
+    expected = walk(Problem.of(call), partial(reference_answer, {}), 6)[0][None]
+    moved: list[Any] = [
+        x.detach().to(device, torch.float32 if x.is_floating_point() else None) if torch.is_tensor(x) else x
+        for x in call
+    ]
+    output, normaliser, record, *grads = (
+        torch.zeros(1, 2, *shape, device=device) for shape in [(6, 4), (6,), (5, 0, 5), (6, 4), (6, 4), (6, 4), (20,)]
+    )
+    synaptic_forward(*moved[:-1], moved[-1].clone(), output, normaliser, record)
+    synaptic_backward(*moved, True, output, normaliser, grad.detach().to(output), *grads)
+    compare("synaptic attention", [output, *grads], [expected, *torch.autograd.grad(expected, inputs, grad)])

@@ -125,52 +125,59 @@ def step_back(
     r: Release,
     arriving: tl.tensor,
     to: tl.tuple,
-    to_logit: tl.tensor,
-    to_in_flight: tl.tensor,
+    grad_logit: tl.tensor,
+    grad_in_flight: tl.tensor,
     k: Kinetics,
 ) -> tuple[tl.tensor, tl.tuple, tl.tuple]:
     """The gradients of the raw logit, of the state before the step, and of the kinetics."""
     calcium, buffer, pool, primed, energy = state[0], state[1], state[2], state[3], state[4]
     released = r.fraction * pool
     left, kept = energy - k.energy_cost * released, 1 - k.unprime * released
-    to_left, to_kept = tl.where(left < 0, 0.0, to[4] * (1 - k.recharge)), to[3] * (1 - k.reprime)
-    to_released = to_in_flight - to[2] - to_kept * primed * k.unprime - to_left * k.energy_cost
-    to_heard = to_logit * k.lambda_loge * s.amplitude / (1e-6 + r.heard * s.amplitude)
-    to_amplitude = to_heard * r.heard * (1 - s.amplitude)
-    to_fraction = tl.where(r.seen, (to_released + to_heard) * pool, 0.0)
-    to_async, to_probability = (
-        to_fraction * (1 - r.share),
-        to_fraction * (1 - k.doc2_rate * s.doc2) * r.slope * s.open * s.gate,
+    grad_left, grad_kept = tl.where(left < 0, 0.0, to[4] * (1 - k.recharge)), to[3] * (1 - k.reprime)
+    grad_released = grad_in_flight - to[2] - grad_kept * primed * k.unprime - grad_left * k.energy_cost
+    grad_heard = grad_logit * k.lambda_loge * s.amplitude / (1e-6 + r.heard * s.amplitude)
+    grad_amplitude = grad_heard * r.heard * (1 - s.amplitude)
+    grad_fraction = tl.where(r.seen, (grad_released + grad_heard) * pool, 0.0)
+    grad_async, grad_probability = (
+        grad_fraction * (1 - r.share),
+        grad_fraction * (1 - k.doc2_rate * s.doc2) * r.slope * s.open * s.gate,
     )
-    to_open = to_probability * (1 - s.open)
-    to_fast, to_slow = 2.1 * to_open * s.fast * s.fast, 0.9 * to_open * s.slow * s.slow
-    to_doc2 = (3 * to_open * k.doc2_gain + to_async * k.doc2_rate) * s.doc2 * (1 - s.doc2)
-    to_calcium = tl.where(s.calcium > 0, to[0] + to_fast * k.syt_fast_kd + to_slow * k.syt_slow_kd + 4 * to_doc2, 0.0)
-    to_buffer = tl.where((s.buffer < 0) | (s.buffer > 1), 0.0, to[1])
-    to_flow = to_buffer - to_calcium
-    to_binding = tl.where(s.binding < 1, to_flow * (1 - buffer), 0.0)
+    grad_open = grad_probability * (1 - s.open)
+    grad_fast, grad_slow = 2.1 * grad_open * s.fast * s.fast, 0.9 * grad_open * s.slow * s.slow
+    grad_doc2 = (3 * grad_open * k.doc2_gain + grad_async * k.doc2_rate) * s.doc2 * (1 - s.doc2)
+    grad_calcium = tl.where(
+        s.calcium > 0, to[0] + grad_fast * k.syt_fast_kd + grad_slow * k.syt_slow_kd + 4 * grad_doc2, 0.0
+    )
+    grad_buffer = tl.where((s.buffer < 0) | (s.buffer > 1), 0.0, to[1])
+    grad_flow = grad_buffer - grad_calcium
+    grad_binding = tl.where(s.binding < 1, grad_flow * (1 - buffer), 0.0)
     early, late, reserve = held(state, arriving, k)
-    to_early, to_late, to_reserve = held_back(to, k)
-    to_state = (
-        to_calcium * (1 - k.calcium_leak) + to_binding * k.buf_on,
-        to_buffer * (1 - k.buffer_leak) - to_flow * (s.binding + k.buf_off),
-        to[2] + to_released * r.fraction + to_heard * (r.fraction + r.floor),
-        to_kept * kept + 2 * to_open,
-        to_left + to_amplitude * k.q_beta,
-        to_reserve,
-        to_early,
-        to_late,
+    grad_early, grad_late, grad_reserve = held_back(to, k)
+    grad_state = (
+        grad_calcium * (1 - k.calcium_leak) + grad_binding * k.buf_on,
+        grad_buffer * (1 - k.buffer_leak) - grad_flow * (s.binding + k.buf_off),
+        to[2] + grad_released * r.fraction + grad_heard * (r.fraction + r.floor),
+        grad_kept * kept + 2 * grad_open,
+        grad_left + grad_amplitude * k.q_beta,
+        grad_reserve,
+        grad_early,
+        grad_late,
     )
-    rates = (-to_calcium * calcium, -to_buffer * buffer, (to[2] - to[5]) * reserve, to[3] * (1 - primed * kept))
-    more_rates = (to[4] * (1 - tl.maximum(left, 0.0)), (to_late - to[6]) * early, (to_reserve - to[7]) * late)
+    rates = (-grad_calcium * calcium, -grad_buffer * buffer, (to[2] - to[5]) * reserve, to[3] * (1 - primed * kept))
+    more_rates = (to[4] * (1 - tl.maximum(left, 0.0)), (grad_late - to[6]) * early, (grad_reserve - to[7]) * late)
     calcium_gains = (
-        to_calcium * s.drive,
-        to_binding * calcium,
-        -to_flow * buffer,
-        -to_fast * s.calcium,
-        -to_slow * s.calcium,
+        grad_calcium * s.drive,
+        grad_binding * calcium,
+        -grad_flow * buffer,
+        -grad_fast * s.calcium,
+        -grad_slow * s.calcium,
     )
-    release_gains = (3 * to_open * s.doc2, -2 * to_open, -to_kept * primed * released, -to_left * released)
-    effect_gains = (to_amplitude * (energy - 0.5), to_logit * r.effect, -to_logit * r.distance, to_async * s.doc2)
-    to_score = to_logit + to_probability * (1 - s.gate) + to_calcium * k.alpha_ca * s.gate
-    return to_score, to_state, rates + more_rates + calcium_gains + release_gains + effect_gains
+    release_gains = (3 * grad_open * s.doc2, -2 * grad_open, -grad_kept * primed * released, -grad_left * released)
+    effect_gains = (
+        grad_amplitude * (energy - 0.5),
+        grad_logit * r.effect,
+        -grad_logit * r.distance,
+        grad_async * s.doc2,
+    )
+    grad_score = grad_logit + grad_probability * (1 - s.gate) + grad_calcium * k.alpha_ca * s.gate
+    return grad_score, grad_state, rates + more_rates + calcium_gains + release_gains + effect_gains

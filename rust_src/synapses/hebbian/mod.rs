@@ -1,0 +1,6 @@
+//! Fast weights. The notebooks are in `nbs/09_synapses/02_hebbian`.
+
+pub mod latch;
+#[cfg(feature = "python")]
+mod python;
+pub mod store;
