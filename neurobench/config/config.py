@@ -64,7 +64,7 @@ def _all_roles() -> dict[str, Role]:
     return _roles(entry for registry in REGISTRIES for entry in registry.values())
 
 
-def _parts(model: ModelConfig, values: Mapping[str, Any]) -> list[Part]:
+def _parts(model: ModelConfig, values: Mapping[str, Any], is_task: bool) -> list[Part]:
     """The layers and the task that `model` and the dotted `values` name."""
     bank_names = dict.fromkeys(model.pattern("bank"))
     for group in [banks[name].settings for name in bank_names if name in banks]:
@@ -72,8 +72,7 @@ def _parts(model: ModelConfig, values: Mapping[str, Any]) -> list[Part]:
             bank_names.setdefault(group.pick(values).flat()[group.wraps])
     parts = [Part(banks, name) for name in bank_names]
     parts += [Part(attentions, name) for name in dict.fromkeys(model.pattern("attention"))]
-    source = values.get("data.source")
-    return [*parts, Part(tasks, source)] if isinstance(source, str) and source in tasks else parts
+    return [*parts, Part(tasks, DataConfig.pick(values).source)] if is_task else parts
 
 
 def _refuse_unknown(keys: Iterable[str]) -> None:
@@ -222,9 +221,14 @@ class Config:
         """This config with some values changed."""
         overrides = flatten(overrides)
         if not overrides.keys() & {banks.key, attentions.key}:
-            for part in self.parts:
+            for part in self.own_layers:
                 part.entry  # noqa: B018  a stored run's may not be registered, which explains its unknown settings
+        source = overrides.get(tasks.key, self.data.source)
+        unknown_task = self.data.is_task and source == self.data.source and source not in tasks
+        if unknown_task and any(key.startswith("data.") for key in overrides):
+            raise NeurobenchError(f"data.source: task {source!r} is not registered; use --plugin or nb.load_plugin")
         config = _resolve(_with_asked_vocabulary(self.given, self.asked_vocabulary, overrides), overrides)
+        config = replace(config, data=self.data) if unknown_task else config  # the model needs no data
         fitted = config.model.vocab_size == self.model.vocab_size and "model.vocab_size" not in overrides
         return replace(config, asked_vocabulary=self.asked_vocabulary) if fitted else config
 
@@ -240,7 +244,7 @@ class Config:
     @property
     def parts(self) -> list[Part]:
         """Each bank and attention that the model is built from, and the task if the data is one."""
-        return _parts(self.model, self._values)
+        return _parts(self.model, self._values, self.data.is_task)
 
     @property
     def own_layers(self) -> list[Part]:
@@ -312,7 +316,7 @@ def _resolve(inherited: Mapping[str, Any], overrides: Mapping[str, Any]) -> Conf
     given = {**inherited, **overrides}
     given = {key: value for key, value in given.items() if key not in optional or value not in (None, "none")}
     model = ModelConfig.pick(given)
-    parts = _parts(model, given)
+    parts = _parts(model, given, is_task=DataConfig.pick(given).source in tasks)
     values = _picked(parts, given)
     roles = _roles(part.entry for part in parts)
     for key in overrides:

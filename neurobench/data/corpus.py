@@ -34,9 +34,21 @@ class Layout:
     recall_chance: float | None = None  # loss of a uniform guess at a recall
     label_names: Mapping[str, list[str]] = field(default_factory=dict)  # what each label's values stand for
     unknown_fraction: float = 0.0  # of the held-out tokens, those that stand for text which the tokenizer cannot write
-    longest: int | None = None  # tokens in the longest conversation
+    longest: int | None = None  # tokens in the longest conversation or document of a task, with its boundary
     by_content: bool = False  # documents are not in random order, so any that are held out are drawn by their content
     revision: str | None = None  # the commit of a data set on the Hub
+
+    @property
+    def separate(self) -> bool:
+        """Whether rows hold whole documents, and neither state nor attention crosses from one to the next."""
+        return self.conversations or self.longest is not None
+
+    @property
+    def counted(self) -> str | None:
+        """The label of the tokens that count in the loss; None if all do."""
+        if self.separate:
+            return "counted"
+        return "recall" if self.only_recalls else None
 
 
 def token_dtype(tokenizer: Tokenizer) -> type[np.unsignedinteger[Any]]:
@@ -73,7 +85,7 @@ def _write_record(folder: Path, tokenizer: Tokenizer, layout: Layout, expected: 
 # %% ../../nbs/12_data/05_corpus.ipynb #a82662be
 def _measured(folder: Path, tokenizer: Tokenizer, layout: Layout, lossless: bool) -> Layout:
     path, dtype = folder / "tokens.bin", np.dtype(token_dtype(tokenizer))
-    labels = np.load(folder / "counted.npy", mmap_mode="r") if layout.conversations else None
+    labels = np.load(folder / "counted.npy", mmap_mode="r") if layout.separate else None
     size = unknown = total = 0
     for start in range(layout.split, path.stat().st_size // dtype.itemsize, 1 << 20):
         block = np.fromfile(path, dtype, (1 << 20) + 1, offset=(start - 1) * dtype.itemsize)

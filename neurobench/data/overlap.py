@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from .corpus import Corpus, finalize
 from .splits import MANY, content_key, draw
-from ..errors import NeurobenchError, reading
+from ..errors import reading
 from ..runs.files import staged
 
 # %% ../../nbs/12_data/11_overlap.ipynb #459e7e24
@@ -126,10 +126,6 @@ def unlearned(corpus: Corpus, learned: Learned) -> Plan | None:
     elif not keep[0]:
         split = int(edges[0]) + 1
     plan = Plan([(0, int(edges[0])), *_spans(edges, keep)], split)
-    if split >= edges[0] + sizes[keep].sum():
-        raise NeurobenchError(
-            "train.init_from: the parent learned all of the held-out text; set data.val_source to new text"
-        )
     return None if keep.all() and split == corpus.layout.split else plan
 
 # %% ../../nbs/12_data/11_overlap.ipynb #2ddd18ea

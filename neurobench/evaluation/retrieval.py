@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..config.config import Config
-from ..config.sections import SYMBOL_TASKS
 from ..data.corpus import Corpus
 from ..data.recall import Ids, hide, keys_and_values
+from ..data.settings import RecallSettings
 from ..errors import NeurobenchError
 from .settings import EvaluationSettings
 from ..kernels.matmul import linear
@@ -33,9 +33,10 @@ class Alphabet(NamedTuple):
 
 def alphabet_of(cfg: Config, corpus: Corpus) -> Alphabet:
     tokenizer = corpus.tokenizer
-    if cfg.data.source in SYMBOL_TASKS:
-        keys, values = keys_and_values(cfg.data.symbols)
-        hay = np.random.default_rng(0).choice(values if cfg.data.random_filler else np.zeros(1, np.int64), 2**16)
+    if corpus.layout.only_recalls:
+        task = RecallSettings.pick(cfg.flat())
+        keys, values = keys_and_values(task.symbols)
+        hay = np.random.default_rng(0).choice(values if task.random_filler else np.zeros(1, np.int64), 2**16)
         return Alphabet(keys, values, hay, tokenizer.boundary)
     text = corpus.tokens[corpus.layout.split :][: 2**20].astype(np.int64)
     text = text[~np.isin(text, [*tokenizer.backend.get_added_tokens_decoder(), tokenizer.unknown or -1])]

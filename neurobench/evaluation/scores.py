@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from ..config.config import Config
-from ..data.batches import Batch, held_out_batches
-from ..data.cache import TASKS
+from ..data.batches import Batch, held_out_batches, row_length
 from ..data.corpus import Corpus
 from ..errors import NeurobenchError
 from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
 from .settings import EvaluationSettings
 from .text import expert_use, loss_by_position, reliability
+from ..registry.names import tasks
 from ..runs.code import release
 from ..trainer.held_out import held_out_sums, scores_from
 from ..trainer.run import Run
@@ -60,7 +60,9 @@ class Evaluation:
     @cached_property
     def corpus(self) -> Corpus:
         source = self.settings.source
-        uncapped = {"max_tokens": None} if source not in TASKS else {}  # the run's cap was for its own corpus
+        uncapped = (
+            {"max_tokens": None} if source and source not in tasks else {}
+        )  # the run's cap was for its own corpus
         return self.run.corpus(source, progress=self.progress, **uncapped | self.settings.reading)
 
     @cached_property
@@ -119,7 +121,8 @@ class Evaluation:
     @cached_property
     def speed(self) -> pd.DataFrame:
         rows = self.cfg.train.batch_size // self.run.provenance["starts"][-1]["processes"]
-        cfg = Config.stored(self.cfg.flat() | {"train.batch_size": rows})
+        shape = {"train.batch_size": rows, "model.context": row_length(self.corpus, self.cfg)}
+        cfg = Config.stored(self.cfg.flat() | shape)
         first = next(held_out_batches(self.corpus, cfg))
         filled = torch.arange(rows) % len(first.ids)
         batch = Batch._make(None if part is None else part[filled] for part in first)

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from pydantic import field_validator, model_validator
 
 from ..errors import NeurobenchError, suggest
+from ..registry.names import tasks
 from ..registry.settings import Settings, from_text, setting
 
 # %% ../../nbs/16_evaluation/00_settings.ipynb #d076f369
@@ -38,6 +39,7 @@ class EvaluationSettings(Settings):
     split: str | None = setting(None, "Only this split of `source`, such as `test`")
     revision: str | None = setting(None, "Commit or tag, if `source` is a Hugging Face dataset")
     max_tokens: int | None = setting(None, "Read only this many tokens of `source`", ge=2)
+    task: dict[str, Any] | None = setting(None, "Settings of `source`, if it is a task; or give each by its name")
     include: list[str] = setting([*PARTS], f"`all`, `none`, or any of {', '.join(PARTS)}")
     score_tokens: int | None = setting(
         None, "Most tokens behind the loss; default: `train.score_tokens`, or all of another `source`", ge=1
@@ -77,14 +79,21 @@ class EvaluationSettings(Settings):
     @property
     def reading(self) -> dict[str, Any]:
         """The data settings that are given for `source`."""
-        return self.model_dump(include=_READING, exclude_none=True)
+        return self.model_dump(include=_READING, exclude_none=True) | (self.task or {})
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """The settings with these values. As in a config, those of the source may be called `data.source` and so on."""
         named: dict[str, Any] = {}
-        for key, value in (item for item in values.items() if item[1] not in (None, "")):
-            if (name := key.removeprefix("data.")) not in cls.model_fields:
+        given = {key: value for key, value in values.items() if value not in (None, "")}
+        source = given.get("source", given.get("data.source"))
+        may_be_task = source and (str(source) in tasks or "plugin" in given)  # a job loads its plugin later
+        for key, value in given.items():
+            name = key.removeprefix("data.")
+            if may_be_task and key not in cls.model_fields and name not in {"source", *_READING}:
+                named["task"] = named.get("task", {}) | {name: value}
+                continue
+            if name not in cls.model_fields:
                 raise NeurobenchError(f"{key}: an evaluation has no such setting; {suggest(name, cls.model_fields)}")
             if named.setdefault(name, value) != value:
                 raise NeurobenchError(f"{name} is given twice")

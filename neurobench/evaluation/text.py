@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..config.config import Config
+from ..data.batches import row_length
 from ..data.corpus import Corpus
 from ..experts.metabolism import dead_fraction, gini
 from ..kernels.loss import IGNORE
@@ -38,7 +39,7 @@ def loss_by_position(model: LanguageModel, corpus: Corpus, cfg: Config, length: 
     """The mean loss at positions from `start` up to `stop`, on about `tokens` in sequences of `length`."""
     rows = max(1, min(cfg.train.batch_size * cfg.model.context, tokens) // length)
     long = Config.stored(cfg.flat() | {"model.context": length, "train.batch_size": rows, "train.carry_state": False})
-    edges, totals = torch.tensor(position_edges(cfg.model.context, length)), []
+    edges, totals = torch.tensor(position_edges(cfg.model.context, row_length(corpus, long))), []
     for batch, hidden in held_out_passes(model, corpus, long, tokens):
         counted = batch.targets != IGNORE
         bins = torch.bucketize(positions(batch.ids, None, batch.reset), edges[1:], right=True).expand_as(counted)

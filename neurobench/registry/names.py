@@ -72,7 +72,12 @@ MODULATOR = _at("synapses.neuromodulation:Neuromodulators")  # fills no slot: it
 
 banks = Registry("bank", "model.bank", _BANKS)
 attentions = Registry("attention", "model.attention", _ATTENTIONS)
-tasks = Registry("task", "data.source", {})
+_TASKS = {
+    "stories": _at("data.stories:STORIES", "TaskSettings"),
+    "recall": _at("data.recall:RECALL", "RecallSettings"),
+    "needle": _at("data.recall:NEEDLE", "RecallSettings"),
+}
+tasks = Registry("task", "data.source", _TASKS)
 metrics = Registry("metric", "metric", {})
 REGISTRIES = (banks, attentions, tasks, metrics)
 

@@ -17,7 +17,7 @@ from ..config.presets import PRESETS
 from ..config.sections import DataConfig, ModelConfig, MoeConfig, SynapseConfig, TrainConfig
 from ..jobs.parameters import NOTEBOOKS, job_class
 from ..markup import table
-from ..registry.names import attentions, banks
+from ..registry.names import attentions, banks, tasks
 from ..registry.settings import Except, Settings
 from .pages import Page
 
@@ -74,7 +74,7 @@ def _table(group: type[Settings], names: Collection[str] | None = None) -> str:
 
 # %% ../../nbs/25_site/04_reference.ipynb #7e0dcd11
 def _members() -> Iterator[str]:
-    for registry in (banks, attentions):
+    for registry in (banks, attentions, tasks):
         owners: dict[type[Settings], list[str]] = {}
         for name, entry in registry.items():
             owners.setdefault(entry.settings, []).append(f"`{name}`")

@@ -6,7 +6,6 @@
 __all__ = ['EXPECTED_CODE', 'behaviour_of', 'code_of', 'sees_the_future', 'why_unsaved', 'portable_code', 'require_same_code']
 
 # %% ../../nbs/13_trainer/05_behaviour.ipynb #bd5cd724
-import random
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from ..config.config import Config
 from ..config.sections import SLOTS
+from ..data.tasks import seeded_globals
 from ..errors import NeurobenchError
 from ..kernels import backends
 from ..model.block import seeded
@@ -122,15 +122,14 @@ def _updates(cfg: Config) -> list[float]:
 # %% ../../nbs/13_trainer/05_behaviour.ipynb #c07fbf51
 @contextmanager
 def _repeatable() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    with seeded(0, "behaviour"), backends.use("auto"), torch.inference_mode(False), torch.enable_grad():
-        random.seed(0)
-        np.random.seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    with (
+        seeded(0, "behaviour"),
+        seeded_globals(),
+        backends.use("auto"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def behaviour_of(cfg: Config, whole: bool = True) -> Behaviour:
@@ -194,7 +193,7 @@ EXPECTED_CODE = "NEUROBENCH_EXPECTED_CODE"  # in the environment of the processe
 
 
 def portable_code(cfg: Config) -> Code:
-    """`code_of`, for handing to another process, which has only the bank's source."""
+    """`code_of`, for handing to another process, which has only the source of the user's layers and task."""
     code = code_of(cfg)
     if cause := why_unsaved(cfg, code):
         raise NeurobenchError(f"{cause}, so no other process can train it; put it in a plugin file, {_STAY_HERE}")
@@ -205,4 +204,4 @@ def require_same_code(code: Code, expected: Code) -> None:
     """In a process that another has started: refuse to train anything but what that one would."""
     if changes := "; ".join(code.changes_since(expected)):
         cause = f"another process would not train what this one has in memory (there, {changes})"
-        raise NeurobenchError(f"{cause}; reload what you have edited, put patches in the bank's source, {_STAY_HERE}")
+        raise NeurobenchError(f"{cause}; reload what you have edited, put patches in the layer's source, {_STAY_HERE}")

@@ -6,6 +6,7 @@
 __all__ = ['BINS', 'held_out_passes', 'token_scores', 'held_out_sums', 'scores_from', 'held_out_scores']
 
 # %% ../../nbs/13_trainer/06_held_out.ipynb #e5428622
+import logging
 import math
 from collections.abc import Callable, Iterator
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..config.config import Config
-from ..data.batches import Batch, held_out_batches, held_out_sequences
+from ..data.batches import Batch, held_out_batches, held_out_sequences, row_length
 from ..data.conversations import chat_ids
 from ..data.corpus import Corpus
 from ..kernels.loss import IGNORE
@@ -74,6 +75,9 @@ def held_out_sums(
     """The `token_scores` summed by bin of confidence, over the ends of replies and over the recalls; then bytes."""
     sums = torch.zeros(BINS + 3, 4, dtype=torch.float64)
     end = chat_ids(corpus.tokenizer)["end"] if corpus.layout.conversations else IGNORE
+    if model.cache and (length := row_length(corpus, cfg)) > max(cfg.model.context, model.window):
+        message = "documents have up to %d tokens, and attention sees the last %d; evaluate with window=%d for all"
+        logging.getLogger("neurobench").warning(message, length, model.window, length)
     total = int(held_out_sequences(corpus, cfg, max_tokens)[..., 1].sum())
 
     def before_batch(batch: Batch) -> None:
@@ -99,8 +103,7 @@ def held_out_sums(
 # %% ../../nbs/13_trainer/06_held_out.ipynb #89a358c0
 def _counted_tokens(corpus: Corpus) -> int:
     """The held-out tokens that count in the loss."""
-    layout = corpus.layout
-    label = "counted" if layout.conversations else "recall" if layout.only_recalls else None
+    layout, label = corpus.layout, corpus.layout.counted
     return int((corpus.labels[label][layout.split :] >= 0).sum()) if label else len(corpus.tokens) - layout.split
 
 

@@ -37,7 +37,7 @@ from ..runs.writer import RunWriter, claim
 from .behaviour import EXPECTED_CODE, code_of, require_same_code, why_unsaved
 from .devices import training_context
 from .held_out import held_out_scores, held_out_sums, scores_from
-from .launch import launch
+from .launch import EXPECTED_DATA, launch
 from .learner import Learner, inherit
 from .loggers import Log, extra_loggers, loggers
 from .memory import build_for_training
@@ -120,7 +120,8 @@ def _run_steps(
                 scores = held_out_scores(learner.model, corpus, cfg, train.eval_tokens, world)
                 if not math.isfinite(scores["loss"]):
                     return "diverged"
-                row |= {f"val_{name}": scores[name] for name in ("loss", "recall_loss") if name in scores}
+                curves = ["loss", "accuracy" if cfg.data.is_task and corpus.layout.separate else "recall_loss"]
+                row |= {f"val_{name}": scores[name] for name in curves if name in scores}
             log(step, row)
             bar.set_postfix({"loss": row["loss"], "tokens/s": f"{row['tokens_per_second']:,.0f}"}, refresh=False)
         if keep:
@@ -187,6 +188,11 @@ def _require_agreement(identity: Identity, world: World) -> None:
         raise NeurobenchError(f"train.batch_size ({batch}) must be a multiple of the {world.size} processes")
     if expected := os.environ.get(EXPECTED_CODE):
         require_same_code(identity.code, Code(**json.loads(expected)))
+    if os.environ.get(EXPECTED_DATA, identity.data) != identity.data:
+        cause = f"task {identity.config.data.source!r} makes other documents in another process"
+        raise NeurobenchError(
+            f"{cause}; reload what you have edited, sort any set that it draws from, or use processes=1"
+        )
     first, *others = world.gather((identity.facts, identity.code))
     if any(facts != first[0] or code.changes_since(first[1]) for facts, code in others):
         raise NeurobenchError("the processes were given different settings, data or plugins")
@@ -234,7 +240,7 @@ def fit(
             if own_record:
                 record_learned(path, corpus, origin)
             if not code and (cause := why_unsaved(cfg, identity.code)):
-                logging.getLogger("neurobench").warning("%s; to open %s again, define the bank first", cause, path)
+                logging.getLogger("neurobench").warning("%s; to open %s again, register it first", cause, path)
         _save(learner, run)
         if learn:
             _complete(learner, cfg, corpus, run, stop, progress and world.is_rank0)

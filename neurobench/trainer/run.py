@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Any
 from safetensors.torch import load_file
 
 from ..config.sections import ALL_HELD_OUT
-from ..data.cache import TASKS, prepare, reopen, require_whole_conversations
+from ..data.cache import prepare, reopen, require_registered, require_whole_documents, unseen_by
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..errors import NeurobenchError
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample
 from ..model.sizing import build_model
+from ..registry.names import tasks
 from ..runs.code import Code, loaded_layers, release
 from ..runs.folder import RunFolder
 from ..runs.writer import same_source
@@ -127,26 +128,38 @@ class Run(RunFolder):
         return model
 
     def corpus(self, source: str | Path | None = None, *, progress: bool = True, **data: Any) -> Corpus:
-        """The corpus that the run was trained on; or another `source`, all held out, in the run's tokens."""
+        """The corpus that the run was trained on; or another `source`, all held out, in the run's tokens.
+
+        `data` are that source's settings, such as a task's `length`.
+        """
         if source is not None:
-            whole: dict[str, Any] = {} if source in TASKS else {"split": None}
-            whole |= {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": ALL_HELD_OUT} | data
-            cfg = self.config.override({"data": whole, "train.init_from": None})
-            corpus = prepare(cfg, for_training=False, progress=progress)
-            if not self.tokenizer.extends(corpus.tokenizer):
-                raise NeurobenchError(f"{source} needs tokens that {self.path} lacks (for chat, or a task's symbols)")
-            require_whole_conversations(corpus, cfg)
-            return corpus
+            return self._other_corpus(source, data, progress)
+        if data:
+            raise NeurobenchError(f"{min(data)}: is a setting of a source; name one, as in run.corpus(source, ...)")
         provenance = self.provenance
         corpus = reopen(provenance["starts"][-1]["corpus"], self.config, self.path, progress)
         if corpus.fingerprint != provenance["data_fingerprint"]:
             raise NeurobenchError(f"{self.config.data.source} has changed since {self.path} was trained on it")
         return corpus
 
+    def _other_corpus(self, source: str | Path, data: Mapping[str, Any], progress: bool) -> Corpus:
+        if source == self.config.data.source:
+            require_registered(self.config, self.path)
+        settings: dict[str, Any] = {} if source in tasks else {"split": None}
+        settings |= {"source": source, "tokenizer": self.path / "tokenizer.json", "val_fraction": ALL_HELD_OUT, **data}
+        cfg = self.config.override({"data": settings, "train.init_from": None})
+        corpus = prepare(cfg, for_training=False, progress=progress)
+        if not self.tokenizer.extends(corpus.tokenizer):
+            raise NeurobenchError(f"{source} needs tokens that {self.path} lacks (for chat, or a task's symbols)")
+        if corpus.layout.conversations or cfg.model.positions == "learned":
+            require_whole_documents(corpus, cfg)
+        both_tasks = cfg.data.is_task and self.config.data.is_task  # a task makes its training documents again
+        return unseen_by(self, corpus) if both_tasks else corpus
+
     def encode(self, prompt: str) -> list[int]:
-        """A prompt's ids. An empty one starts a document, as does every sequence of a built-in task."""
+        """A prompt's ids. An empty one starts a document, as does every sequence of a task."""
         ids = self.tokenizer.encode(prompt)
-        return [self.tokenizer.boundary, *ids] if not ids or self.config.data.source in TASKS else ids
+        return [self.tokenizer.boundary, *ids] if not ids or self.config.data.is_task else ids
 
     def stream(
         self, prompt: str = "", max_tokens: int | None = None, *, step: int | None = None, **options: Any
