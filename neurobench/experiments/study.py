@@ -17,12 +17,14 @@ import pandas as pd
 
 from ..config.config import Config
 from ..errors import NeurobenchError, suggest
+from .metrics import direction
 from .statistics.power_laws import scaling_table
-from .statistics.significance import describe, direction, paired_differences
+from .statistics.significance import describe, paired_differences
 from .statistics.tables import csv_text, latex, markdown, paper_table
 from .statistics.validity import overfitting, step_tokens, why_overfitted, why_unmatched
 from .workers.trials import SETTLED, speed
 from ..model.sizing import count_parameters, step_flops
+from ..registry.names import metrics
 from ..runs.files import read_optional, read_versioned, without_folders, write_text
 from ..runs.writer import locked
 from ..trainer.run import Run
@@ -45,19 +47,27 @@ class Study:
     evaluations: Mapping[tuple[str, int], Mapping[str, float]] = field(default_factory=dict)  # further scores
     match: Sequence[str] = ()
     timing: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, str] = field(default_factory=dict)  # those that were asked for, and which way is better
 
     @classmethod
     def open(cls, folder: str | Path) -> "Study":
         """The latest study in `folder`."""
         folder = Path(folder).expanduser()
         record = read_versioned(folder / "study.json", "study")
-        del record["format_version"]
-        rows = {(row["arm"], row["seed"]): row for row in record.pop("runs")}
-        runs = {key: Run(folder / row["folder"]) for key, row in rows.items()}
-        record["evaluations"] = {key: row["scores"] for key, row in rows.items() if "scores" in row}
-        tables = {"sweep": pd.DataFrame(record["sweep"]), "timing": read_optional(folder / "timing.json")}
-        study = cls(runs, **record | tables)
+        rows = {(row["arm"], row["seed"]): row for row in record["runs"]}
+        study = cls(
+            runs={key: Run(folder / row["folder"]) for key, row in rows.items()},
+            sweep=pd.DataFrame(record["sweep"]),
+            evaluations={key: row["scores"] for key, row in rows.items() if "scores" in row},
+            timing=read_optional(folder / "timing.json"),
+            **{name: record[name] for name in ("baseline", "design", "failures", "match", "metrics") if name in record},
+        )
         return replace(study, runs=study.as_studied())
+
+    @property
+    def metric(self) -> str:
+        """The metric that gives the verdict."""
+        return next(iter(self.metrics), "loss")
 
     def as_studied(self) -> dict[tuple[str, int], Run]:
         """The runs, each with the steps that the study gave it."""
@@ -79,12 +89,13 @@ class Study:
 
     def _row(self, arm: str, seed: int, run: Run) -> dict[str, Any]:
         row = {"arm": arm, "seed": seed, "status": run.ending, **(self.design.get(arm) or measures(run.config))}
+        row |= dict.fromkeys(["loss", *self.metrics], math.nan)
         if row["steps"] != run.config.train.steps:  # format 1 kept no shorter run
-            return row | {"status": "trained further", "loss": math.nan, "seconds": math.nan, "run": str(run.path)}
-        steps, rate = row["steps"] if run.scores else run.step, speed(run)
+            return row | {"status": "trained further", "seconds": math.nan, "run": str(run.path)}
+        steps = row["steps"] if run.scores else run.step
+        rate = speed(run)
         pace = {"tokens_per_second": rate, "seconds": steps * step_tokens(run.config) / rate}
-        scores = {"loss": math.nan, **self.evaluations.get((arm, seed), {}), **run.scores}
-        return row | scores | pace | {"run": str(run.path)}
+        return {**row, **self.evaluations.get((arm, seed), {}), **run.scores, **pace, "run": str(run.path)}
 
     def _withheld(self, arm: str, results: pd.DataFrame, runs: Sequence[Run]) -> str:
         """Why no verdict that involves `arm` would hold; empty if there is no such reason."""
@@ -115,69 +126,74 @@ class Study:
         curves = [run.metrics.assign(arm=arm, seed=seed) for (arm, seed), run in self.as_studied().items()]
         return pd.concat(curves, ignore_index=True)
 
-    def differences(self, metric: str = "loss", baseline: str | None = None) -> pd.DataFrame:
-        """Each arm less its control, or less `baseline`, with intervals and verdicts."""
-        for name, known in ((metric, list(self.results.select_dtypes("number"))), (baseline, self.arms)):
+    def differences(self, metric: str | None = None, baseline: str | None = None) -> pd.DataFrame:
+        """Each arm minus its control, or minus `baseline`, with intervals and verdicts."""
+        scores = list(self.results.select_dtypes("number"))
+        if metric in metrics and metric not in scores:
+            raise NeurobenchError(f"the study has no {metric!r}; compare again with metric={metric!r}, which reuses it")
+        for name, known in ((metric, scores), (baseline, self.arms)):
             if name and name not in known:
                 raise NeurobenchError(f"the study has no {name!r}; {suggest(name, known)}")
-        return paired_differences(self.results, baseline or self.controls, metric)
+        return paired_differences(self.results, baseline or self.controls, metric or self.metric, self.metrics)
 
     @cached_property
     def other_differences(self) -> pd.DataFrame:
         """The same for every other score that has a direction, between arms that both have it."""
         results, tables = self.results, []
-        for metric in results.select_dtypes("number").drop(columns=["loss", "perplexity", "seconds"], errors="ignore"):
+        for metric in results.select_dtypes("number"):
+            worth_testing = metric in self.metrics or direction(metric) and metric not in ("perplexity", "seconds")
             having = set(results.dropna(subset=metric).arm)
             controls = {arm: control for arm, control in self.controls.items() if {arm, control} <= having}
-            if direction(metric) and controls:
-                tables.append(paired_differences(results, controls, metric))
+            if worth_testing and controls and metric != self.metric:
+                tables.append(paired_differences(results, controls, metric, self.metrics))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
-    def verdicts(self, metric: str = "loss", baseline: str | None = None) -> list[str]:
+    def verdicts(self, metric: str | None = None, baseline: str | None = None) -> list[str]:
         return [describe(row) for row in self.differences(metric, baseline).itertuples()]
 
     def scaling(self, metric: str = "loss") -> pd.DataFrame:
         """The fitted laws of a size sweep; empty for any other study."""
         return scaling_table(self.results, metric) if "size" in self.results else pd.DataFrame()
 
-    def table(self, metric: str = "loss") -> pd.DataFrame:
+    def table(self, metric: str | None = None) -> pd.DataFrame:
         """Means and tests, as text."""
-        return paper_table(self.results, self.differences(metric), metric)
+        return paper_table(self.results, self.differences(metric), metric or self.metric)
 
-    def markdown(self, metric: str = "loss") -> str:
+    def markdown(self, metric: str | None = None) -> str:
         return markdown(self.table(metric))
 
-    def latex(self, metric: str = "loss") -> str:
+    def latex(self, metric: str | None = None) -> str:
         return latex(self.table(metric))
 
-    def _results_to_pass_on(self, folder: Path) -> pd.DataFrame:
-        """`results` with no path of this machine: a run is named from `folder` if it lies there, else by its name."""
+    def portable_results(self, folder: Path) -> pd.DataFrame:
+        """`results` for a file in `folder`: with the directions of your own metrics, and no path of this machine."""
 
         def named(run: str) -> str:
             path = Path(run).resolve()
             return path.relative_to(folder.resolve()).as_posix() if path.is_relative_to(folder.resolve()) else path.name
 
-        cleaned = {"run": named, "error": without_folders}
-        columns = {
-            name: self.results[name].map(clean, "ignore") for name, clean in cleaned.items() if name in self.results
-        }
-        return self.results.assign(**columns)
+        results = self.results.assign(run=self.results.run.map(named, na_action="ignore"))
+        if "error" in results:
+            results["error"] = results.error.map(without_folders, na_action="ignore")
+        if own := [f"{name}={better}" for name, better in self.metrics.items() if not direction(name)]:
+            results["better"] = ",".join(own)
+        return results
 
     def save(self, folder: str | Path) -> None:
         """Write the tables into `folder`: tidy CSV and JSONL, `table.md` and `table.tex`."""
-        folder, table = Path(folder).expanduser(), paper_table(self.results, differences := self.differences())
-        results = self._results_to_pass_on(folder)
-        tidy = {
-            "results": results,
-            "curves": self.curves,
-            "differences": pd.concat([differences, self.other_differences]),
-        }
-        tidy |= {"sweep": self.sweep, "scaling": self.scaling()}
+        folder = Path(folder).expanduser()
+        results = self.portable_results(folder)
+        tidy = {"results": results, "curves": self.curves, "sweep": self.sweep, "scaling": self.scaling()}
+        tidy["differences"] = pd.concat([self.differences(), self.other_differences])
         texts = {f"{name}.csv": "" if rows.empty else csv_text(rows) for name, rows in tidy.items()}
         texts["results.jsonl"] = results.to_json(orient="records", lines=True, double_precision=15)
+        texts |= {"table.md": self.markdown(), "table.tex": self.latex()}
         with locked(folder):
-            for name, text in (texts | {"table.md": markdown(table), "table.tex": latex(table)}).items():
-                write_text(folder / name, text) if text else (folder / name).unlink(missing_ok=True)
+            for name, text in texts.items():
+                if text:
+                    write_text(folder / name, text)
+                else:
+                    (folder / name).unlink(missing_ok=True)
 
     def __repr__(self) -> str:
         return "\n".join(self.verdicts()) or f"<Study of {self.baseline} alone>"

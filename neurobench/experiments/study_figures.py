@@ -28,11 +28,13 @@ def _legend(axes: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
     axes.legend(lines[:shown], map(plain, names[:shown]), frameon=False, fontsize=8 if len(names) > 4 else None)
 
 # %% ../../nbs/17_experiments/05_study_figures.ipynb #bdc68d38
-def plot_differences(study: Study, metric: str = "loss") -> Figure | None:
+def plot_differences(study: Study, metric: str | None = None) -> Figure | None:
+    metric = metric or study.metric
     table = study.differences(metric)
     if table.empty:
         return None
-    scores, one = study.results.pivot(index="seed", columns="arm", values=metric), table.control.nunique() == 1
+    scores = study.results.pivot(index="seed", columns="arm", values=metric)
+    one = table.control.nunique() == 1
     figure, (axes,) = new_figure(size=(7 if one else 9, 1 + (0.45 if len(table) < 12 else 0.26) * len(table)))
     for place, row in enumerate(table.itertuples()):
         colour = _colour(study.arms.index(row.arm)) if len(study.arms) <= len(COLOURS) else COLOURS[0]
@@ -43,7 +45,7 @@ def plot_differences(study: Study, metric: str = "loss") -> Figure | None:
     axes.set_title("dots: seeds; bars: 95% interval of their mean", fontsize=9)
     side = {"lower": " (left is better)", "higher": " (right is better)"}.get(table.better.iloc[0], "")
     control = plain(table.control.iloc[0]) if one else "the arm's control"
-    axes.set(ylim=(len(table) - 0.5, -0.5), xlabel=f"{metric.replace('_', ' ')} less that of {control}{side}")
+    axes.set(ylim=(len(table) - 0.5, -0.5), xlabel=f"{plain(metric.replace('_', ' '))} minus that of {control}{side}")
     return figure
 
 # %% ../../nbs/17_experiments/05_study_figures.ipynb #089dc623

@@ -10,30 +10,24 @@ from typing import Any, ClassVar
 
 from ..config.config import Config
 from ..errors import NeurobenchError
-from ..experiments.compare.arms import design, evaluation_settings, match_list, rate_list, seed_list
-from ..experiments.settings import WorkerSettings
-from .train import TrainJob
-from ..registry.settings import setting
+from ..experiments.compare.arms import CompareSettings
+from .parameters import ConfigJob
 
 # %% ../../nbs/22_jobs/02_compare.ipynb #b4bb089b
 _TABLES = ["results", "curves", "differences", "sweep", "scaling"]
 _OUTPUTS = ["report.html", "results.jsonl", "table.md", "table.tex", "figures", *(f"{name}.csv" for name in _TABLES)]
 
 
-class CompareJob(TrainJob, WorkerSettings):
+class CompareJob(ConfigJob, CompareSettings):
     name: ClassVar[str] = "compare"
-    arms: Any = setting("swiglu,memoryless,stateful,selective", "Bank names, overrides by arm name, or `ablation`")
-    seeds: Any = setting(3, "How many seeds, or a list of them")
-    baseline: str | None = setting(None, "The arm that the others are tested against; default: the first")
-    match: Any = setting("parameters", "What is made equal: `parameters`, `flops`, `time`, or `false`")
-    lrs: Any = setting(None, "Learning rates to sweep for each arm, or how many")
-    sizes: Any = setting(None, "Widths at which to repeat every arm, or overrides by name")
-    evaluate: Any = setting(None, "More to score of each run, such as `needle,experts`; or an evaluation's settings")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(CompareSettings.model_fields))
 
     def config(self) -> Config:
         cfg = super().config()
-        design(cfg, self.arms, self.baseline, self.sizes), seed_list(cfg, self.seeds)
-        match_list(self.match), rate_list(cfg, self.lrs), evaluation_settings(self.evaluate)
+        self.plan(cfg)
         taken = [name for name in ("config.json", "timing.json", *_OUTPUTS) if (self.folder / name).exists()]
         if taken and not (self.folder / "study.json").exists():
             raise NeurobenchError(f"{self.folder} has a {taken[0]} that is no comparison's; choose another folder")

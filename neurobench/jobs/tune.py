@@ -9,7 +9,7 @@ __all__ = ['TuneJob']
 from typing import Any, ClassVar
 
 from ..config.config import Config
-from ..experiments.search.settings import SearchSettings, stages
+from ..experiments.search.settings import SearchSettings
 from .parameters import ConfigJob
 from ..registry.settings import setting
 
@@ -20,7 +20,7 @@ class TuneJob(ConfigJob, SearchSettings):
 
     def config(self) -> Config:
         cfg = super().config()
-        self.require_budget(stages(cfg, self.space))
+        self.plan(cfg, self.space)
         return cfg
 
     @property

@@ -30,20 +30,23 @@ def findings(study: Study) -> list[str]:
 
 
 def summary(study: Study) -> Section:
-    results, ((first, _), run) = study.results, next(iter(study.runs.items()))
-    by_arm, cfg = results.groupby("arm", sort=False), run.config
+    results = study.results
+    (first, _), run = next(iter(study.runs.items()))
+    cfg = run.config
+    by_arm = results.groupby("arm", sort=False)
     varying = [name for name in ("steps", "lr") if results[name].nunique() > 1]
-    scores = [name for name in ("loss", "bits_per_byte", "recall_loss", "tokens_per_second") if name in results]
-    scores += ["seconds"] * ("time" in study.match)
+    wanted = [*study.metrics, "loss", "bits_per_byte", "recall_loss", "tokens_per_second"]
+    wanted += ["seconds"] if "time" in study.match else []
+    scores = [name for name in dict.fromkeys(wanted) if name in results]
     table = by_arm[["d_hidden", "parameters", *varying]].first().map(lambda size: f"{size:,.10g}")
     table = table.join(by_arm[scores].mean())
-    table["finished"] = by_arm.status.agg(lambda status: f"{(status == 'finished').sum()} of {len(status)}")
+    table["runs finished"] = by_arm.status.agg(lambda status: f"{(status == 'finished').sum()} of {len(status)}")
     scored = "all"
     if "scored_fraction" in results:
         scored = f"an even sample of {results.tokens.max():,.0f} tokens ({results.scored_fraction.max():.1%}) of"
     text = (
-        f"Means over seeds, in nats on {scored} the held-out part of {portable(cfg.data.source)}. {first} has "
-        f"{cfg.model.n_layers} layers of width {cfg.model.d_model} "
+        f"Means over seeds. Losses are in nats, on {scored} the held-out part of {portable(cfg.data.source)}. "
+        f"{first} has {cfg.model.n_layers} layers of width {cfg.model.d_model} "
         f"and trains on {cfg.train.steps * step_tokens(cfg):,} tokens."
     )
     if study.match and not results.get("withheld", pd.Series(dtype=str)).str.contains("are not matched").any():
@@ -74,7 +77,7 @@ def other_scores(study: Study) -> Section | None:
     )
     table = cells.pivot_table(index="arm", columns="metric", values="cell", aggfunc="first", sort=False)
     text = (
-        "Each arm less its control: ▲ better, ▼ worse, ? no verdict; no mark is inconclusive. Holm's correction "
+        "Each arm minus its control: ▲ better, ▼ worse, ? no verdict; no mark is inconclusive. Holm's correction "
         "is over the arms of each score and not over the scores, so among many of them an odd mark is to be expected."
     )
     return section("Other scores", text, table=table.rename_axis(columns=None).reset_index())
@@ -130,7 +133,9 @@ def _differences_from(first: str, study: Study) -> list[tuple[str, str]]:
 
 
 def details(study: Study) -> Section:
-    table = study.results.filter(["arm", "seed", "status", "loss", "tokens_per_second", "error"])
+    table = study.results.filter(
+        dict.fromkeys(["arm", "seed", "status", *study.metrics, "loss", "tokens_per_second", "error"])
+    )
     if "error" in table:
         table["error"] = table.error.map(without_folders, na_action="ignore")
     table["folder"] = [run.path.name for run in study.runs.values()] + [""] * len(study.failures)

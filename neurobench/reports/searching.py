@@ -16,10 +16,10 @@ from .page import Section, section
 
 # %% ../../nbs/20_reports/03_searching.ipynb #9589294a
 def summary(search: Search) -> Section:
-    metrics = ["fitness", "loss"] if search.record["options"]["fitness"] == "composite" else ["fitness"]
+    metrics = ["fitness", "loss"] if search.record["options"]["fitness"] == "composite" else [search.metric]
     text = f"The final test, on seeds and held-out text that took no part in the search. {THE_TEST}"
     findings = [verdict for metric in metrics for verdict in search.verdicts(metric)]
-    table = paper_table(search.results, search.differences(), "fitness")
+    table = paper_table(search.results, search.differences(), search.metric)
     return section("Verdict", text, table=table, findings=findings)
 
 

@@ -136,7 +136,12 @@ def test_a_saved_ablation_gives_the_same_verdicts_to_stats(tiny, tmp_path, leaky
 
 def test_rates_are_chosen_apart_from_the_reported_data_and_seeds(tiny, tmp_path, monkeypatch):
     seen, fit = [], trials.fit
-    monkeypatch.setattr(trials, "fit", lambda *given: (seen.append((given[0].train.seed, given[3])), fit(*given)))
+
+    def watched(cfg, path, **options):
+        seen.append((cfg.train.seed, options["corpus"]))
+        return fit(cfg, path, **options)
+
+    monkeypatch.setattr(trials, "fit", watched)
     arms = {"swept": {}, "own": {"train.lr": 1e-4}}
     study = compare(tiny, arms, 1, tmp_path, lrs=[1e-6, 1e-2, 1e30])
     assert study.results.lr.tolist() == [1e-2, 1e-4] and study.sweep.chosen.tolist() == [False, True, False]

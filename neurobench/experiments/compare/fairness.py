@@ -14,7 +14,8 @@ from typing import Any
 from ...config.config import Config
 from ...data.corpus import Corpus
 from ...errors import NeurobenchError
-from .arms import Arm, rate_list, tuning_seed
+from .arms import Arm, rate_list
+from ..settings import tuning_seed
 from ..statistics.validity import MATCHED_WITHIN, step_tokens, why_unmatched
 from ..study import measures
 from ..workers.trials import Trials

@@ -94,10 +94,17 @@ class Search:
         """One row for each run of the final test, of the arms `defaults` and `winner`."""
         return pd.DataFrame(self.result.get("runs", {"arm": [], "seed": [], "fitness": []}))
 
-    def differences(self, metric: str = "fitness") -> pd.DataFrame:
-        return paired_differences(self.results, "defaults", metric, {"fitness": "lower"})
+    @property
+    def metric(self) -> str:
+        """The column of `results` that gives the verdict."""
+        fitness = self.record["options"]["fitness"]
+        return "fitness" if fitness in ("loss", "composite") else fitness
 
-    def verdicts(self, metric: str = "fitness") -> list[str]:
+    def differences(self, metric: str | None = None) -> pd.DataFrame:
+        better = {"fitness": "lower", self.metric: self.record.get("better", "lower")}
+        return paired_differences(self.results, "defaults", metric or self.metric, better)
+
+    def verdicts(self, metric: str | None = None) -> list[str]:
         return [describe(row) for row in self.differences(metric).itertuples()]
 
     def save(self) -> None:

@@ -14,11 +14,13 @@ from typing import Any
 
 from ...config.config import Config
 from ...data.corpus import Corpus
-from ...errors import NeurobenchError
+from ...errors import NeurobenchError, suggest
+from ..metrics import direction
 from .settings import SearchSettings, Space
 from ..statistics.power_laws import fit_power_law
 from ..workers.trials import Trials
 from ..workers.worker import Outcome, Task
+from ...registry.names import metrics
 from ...runs.files import digest
 
 # %% ../../../nbs/17_experiments/08_search/01_objective.ipynb #e3749d30
@@ -52,26 +54,36 @@ class Objective:
     scorer: Corpus | Callable[[Config], float]  # the corpus to train on, or the user's own fitness
 
     def _task(self, values: Values, seed: int, final: bool) -> Task | Outcome:
-        key, options = f"seed{seed}-{digest([self.search, values, final])[:12]}", self.options
+        options = self.options
         try:
             cfg = self.cfg.override({**values, "train.seed": seed})
         except NeurobenchError as error:
             return {"status": "invalid", "error": str(error)}
         if not isinstance(self.scorer, Corpus):
-            return Task(key, self.scorer, cfg)
+            return Task(f"seed{seed}-{digest([self.search, values, final])[:12]}", self.scorer, cfg)
         cfg = shortened(cfg, options.extrapolate) if options.extrapolate and not final else cfg
         label = ("winner" if values else "defaults") if final else options.fitness
         costs = options.fitness == "composite"
-        like = None if final or costs else self.cfg  # those open their models, which goes by their own code
-        return self.trials.task(label, cfg, self.scorer, tuning=not final, costs=costs, like=like)
+        metric = options.fitness if options.fitness in metrics else None
+        like = None if final or costs or metric else self.cfg  # those open their models, which goes by their own code
+        return self.trials.task(label, cfg, self.scorer, tuning=not final, costs=costs, metric=metric, like=like)
+
+    def _fitness(self, scores: Mapping[str, float]) -> float:
+        name = self.options.fitness
+        if name == "composite":
+            return composite(scores)
+        if name not in scores:
+            raise NeurobenchError(f"fitness: a run has no {name}; {suggest(name, filter(direction, scores))}")
+        return scores[name] if self.options.better == "lower" else -scores[name]
 
     def _scored(self, values: Values, outcome: Outcome, final: bool) -> dict[str, Any]:
         scores = dict(outcome.get("scores", {"fitness": None}))
         if "fitness" not in scores:
-            steps, predict = values.get("train.steps", self.cfg.train.steps), self.options.extrapolate and not final
-            judged = scores | ({"loss": extrapolated(outcome["curve"], steps)} if predict else {})
-            scores["fitness"] = composite(judged) if self.options.fitness == "composite" else judged["loss"]
-        kept = {"folder": outcome["key"], "overfitting": outcome["overfitting"]} if final and "curve" in outcome else {}
+            predicted = {}
+            if self.options.extrapolate and not final:
+                predicted["loss"] = extrapolated(outcome["curve"], values.get("train.steps", self.cfg.train.steps))
+            scores["fitness"] = self._fitness(scores | predicted)
+        kept = {name: outcome[name] for name in ("folder", "overfitting") if final and name in outcome}
         return {"status": outcome["status"], "error": outcome.get("error"), **scores, **kept}
 
     def runs(self, asked: Sequence[tuple[Values, int]], what: str, final: bool = False) -> list[dict[str, Any]]:

@@ -17,10 +17,10 @@ import numpy as np
 from scipy.stats import rankdata
 
 from ...errors import NeurobenchError
-from ..compare.arms import tuning_seed
 from .history import Row, ranked
 from .objective import Objective, Values
 from .settings import SearchSettings, Space
+from ..settings import tuning_seed
 
 # %% ../../../nbs/17_experiments/08_search/03_stage.ipynb #4a6ada91
 Point = list[float]

@@ -24,19 +24,22 @@ from ...config.machine import machine
 from ...config.sections import NEWER_THAN_FORMAT_1
 from ...data.cache import prepare
 from ...data.corpus import Corpus
-from ...errors import NeurobenchError, suggest
-from ..compare.arms import seed_list, tuning_seed
+from ...errors import NeurobenchError
+from ..metrics import metric_code
 from .figures import Log, search_board
 from .history import Row, Search, ranked
 from .objective import Objective, Values, sanity_gate, shortened
-from .settings import SearchSettings, Space, stages
+from .settings import SearchSettings, Space
 from .stage import Budget, Stage, run_stage, share
+from ..settings import seed_list, tuning_seed
 from ..statistics.validity import why_overfitted
 from ..workers.pool import rank, serve
 from ..workers.trials import Journal, trials_in
 from ..workers.worker import Task, perform
+from ...registry.names import Part, metrics
+from ...registry.plugins import saved_source
 from ...runs.code import Code, release, statements
-from ...runs.files import digest, read_optional, write_json
+from ...runs.files import digest, read_optional, write_json, write_text
 from ...runs.folder import origin_of
 from ...runs.identity import Identity, differences
 from ...runs.writer import locked, same_source
@@ -65,11 +68,13 @@ def _described(
     sources = {"parent": origin.digest if (origin := origin_of(cfg)) else None}
     if isinstance(scorer, Corpus):
         sources["data"] = scorer.fingerprint
+        if options.fitness in metrics:
+            sources["objective"] = digest([metric_code(options.fitness), options.better])
     else:
         data = {key: value for key, value in cfg.data.flat().items() if value or key not in NEWER_THAN_FORMAT_1}
         sources |= {"data": digest(data), "objective": _objective_digest(scorer, first_format)}
     formats = {"format_version": FORMAT_VERSION, "first_format": first_format}
-    search = {"config": cfg.record(), "stages": ranges, "options": options.model_dump()}
+    search = {"config": cfg.record(), "stages": ranges, "options": options.model_dump(), "better": options.better}
     return formats | search | {"sources": sources, "code": asdict(code_of(cfg))}
 
 
@@ -213,9 +218,7 @@ class _Course:
 
 # %% ../../../nbs/17_experiments/08_search/05_tuning.ipynb #09f9f37e
 def _options(given: Mapping[str, Any], objective: Fitness | None) -> SearchSettings:
-    for key in given.keys() - SearchSettings.model_fields.keys():
-        raise NeurobenchError(f"{key}: a search has no such option; {suggest(key, SearchSettings.model_fields)}")
-    options = SearchSettings.checked(**given)
+    options = SearchSettings.from_keywords(given, "a search")
     if objective is None:
         return options
     if options.fitness != "loss" or options.extrapolate:
@@ -235,8 +238,8 @@ def tune(
     **options: Any,  # those of `SearchSettings`
 ) -> Search:
     """Search `space` with CMA-ES, resuming if `out` holds this search, and test the winner against `cfg`."""
-    spaces, settings = stages(cfg, space), _options(options, objective)
-    settings.require_budget(spaces)
+    settings = _options(options, objective)
+    spaces = settings.plan(cfg, space)
     extra_loggers(cfg.train)
     if settings.extrapolate:
         shortened(cfg, settings.extrapolate)
@@ -254,6 +257,9 @@ def tune(
         raise NeurobenchError(f"{folder}: is not empty and holds no search; choose another folder")
     with locked(folder):
         name = _claim(folder, record, scorer)
+        own_metric = [Part(metrics, settings.fitness)] if settings.fitness in metrics else []
+        if source := saved_source([*cfg.parts, *own_metric]):
+            write_text(folder / "plugin.py", source)
         with trials_in(folder, [cfg], settings, progress) as trials, search_board(folder, cfg.train.tensorboard) as log:
             course = _Course(folder, Objective(cfg, settings, trials, name, scorer), spaces, log)
             if settings.gate:

@@ -105,12 +105,12 @@ def default_workers(configs: Iterable[Config], threads: int) -> int:
 
 # %% ../../../nbs/17_experiments/03_workers/01_pool.ipynb #1d4b5d50
 class Pool:
-    def __init__(self, configs: Sequence[Config], spreading: WorkerSettings) -> None:
+    def __init__(self, configs: Sequence[Config], settings: WorkerSettings) -> None:
         self.started, self.busy, self.done, self.used = time.perf_counter(), 0.0, 0, 0
-        device, self.threads, ranks = configs[0].train.device, spreading.threads, rank_count()
-        if ranks > 1 and spreading.workers not in (None, 1):
+        device, self.threads, ranks = configs[0].train.device, settings.threads, rank_count()
+        if ranks > 1 and settings.workers not in (None, 1):
             raise NeurobenchError("under torchrun each rank has one worker; leave workers and processes unset")
-        count = 1 if ranks > 1 else spreading.workers
+        count = 1 if ranks > 1 else settings.workers
         count = default_workers(configs, self.threads) if count is None else count
         self.workers: list[Any] = [local_worker(device, index, self.threads) for index in range(count)]
         self.workers += [Remote(number, device, self.threads) for number in range(1, ranks)]

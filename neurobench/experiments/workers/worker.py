@@ -25,8 +25,11 @@ from typing import Any
 
 from ...config.config import Config
 from ...errors import NeurobenchError
-from ...registry.plugins import run_source
-from ...runs.code import Code, plugin_source
+from ..metrics import metric_code
+from ...registry.loaded import changed_names
+from ...registry.names import Part, metrics
+from ...registry.plugins import run_source, saved_source
+from ...runs.code import Code
 from ...runs.files import digest
 
 # %% ../../../nbs/17_experiments/03_workers/00_worker.ipynb #7d618be9
@@ -39,15 +42,16 @@ class Task:
     function: Callable[..., Any]  # returns a fitness, or an outcome
     config: Config
     arguments: Mapping[str, Any] = field(default_factory=dict)
-
     code: Code | None = None  # of the config's model, if the task uses it
     measured_on: Config | None = None  # if not on `config` itself
 
     def message(self) -> dict[str, Any]:
+        own = [Part(metrics, metric)] if (metric := self.arguments.get("metric")) else []
         return {
             "function": f"{self.function.__module__}:{self.function.__qualname__}",
             "config": self.config.record(),
-            "plugin": plugin_source(self.config),
+            "plugin": saved_source([*self.config.parts, *own]),
+            "metrics": {part.name: metric_code(part.name) for part in own},
             "arguments": self.arguments,
             "expected": self.code and {"code": asdict(self.code), "on": (self.measured_on or self.config).record()},
         }
@@ -83,12 +87,18 @@ def _require_code(expected: str) -> None:
     require_same_code(code_of(Config.stored(given["on"])), Code(**given["code"]))
 
 
-def _received(message: Mapping[str, Any], loaded: dict[str, str]) -> Task:
-    bank, source = message["config"]["model"]["bank"], message["plugin"]
-    if source and loaded.get(bank) != source:
-        run_source(source, f"<plugin {digest(source)[:8]}>")
-        loaded.clear()  # a plugin may register other banks again too
-        loaded[bank] = source
+@lru_cache(1)
+def _load(source: str, expected_metrics: str) -> None:
+    run_source(source, f"<plugin {digest(source)[:8]}>")
+    for metric, digests in json.loads(expected_metrics).items():
+        if names := ", ".join(changed_names(digests, metric_code(metric))):
+            cause = f"a worker would not compute the metric {metric!r} that this process has in memory ({names} differ)"
+            raise NeurobenchError(f"{cause}; reload what you have edited, put it in a plugin file, or use workers=0")
+
+
+def _received(message: Mapping[str, Any]) -> Task:
+    if message["plugin"]:
+        _load(message["plugin"], json.dumps(message["metrics"]))
     config = Config.stored(message["config"]).override({})
     if message["expected"]:
         _require_code(json.dumps(message["expected"]))
@@ -98,7 +108,8 @@ def _received(message: Mapping[str, Any], loaded: dict[str, str]) -> Task:
 def work() -> None:
     """Be a worker."""
     inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
-    tasks, answers, loaded = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w"), dict[str, str]()
+    tasks = os.fdopen(os.dup(0))
+    answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a task prints is no answer
 
     def listen() -> None:
@@ -109,7 +120,7 @@ def work() -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         try:
-            outcome = perform(_received(json.loads(inbox.get()), loaded))
+            outcome = perform(_received(json.loads(inbox.get())))
         except NeurobenchError as error:
             outcome = _failure(error)
         except Exception as error:
