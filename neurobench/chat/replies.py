@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..analysis.lookup import signal_shapes
 from ..data.conversations import chat_ids, framed
 from ..data.messages import Message
 from ..errors import NeurobenchError, suggest
 from ..layers.signals import Signal, tap
-from ..model.sampling import Decoder, Sampling, budget, draws
+from ..model.sampling import Sampling, budget, draws
 from ..trainer.run import Run
 
 # %% ../../nbs/18_chat/01_replies.ipynb #ce526da3
@@ -27,7 +28,7 @@ SURPRISE = "surprise"
 
 class Token(NamedTuple):
     text: str
-    signals: dict[str, list[float]]
+    signals: dict[str, list[float | None]]  # a value for each layer; None where the layer lacks the signal
 
 # %% ../../nbs/18_chat/01_replies.ipynb #ce6978fd
 def _first(tokens: Iterable[Token], characters: int) -> Iterator[Token]:
@@ -61,10 +62,12 @@ class Speaker:
         self.step = self.run.step if step is None else step
         self.model, self.control = self.run.model(self.step, device), chat_ids(self.run.tokenizer)
         self.turn, self.drawn = threading.Lock(), 0
-        found: list[Signal] = []
-        with tap(self.model, found.append):
-            Decoder(self.model).feed([self.run.tokenizer.boundary])
-        self.signals = list(dict.fromkeys([SURPRISE, *(signal.name for signal in found if "time" in signal.axes)]))
+        self.signal_layers = {
+            name: layers
+            for name, shapes in signal_shapes(self.model).items()
+            if (layers := [layer for layer, shape in shapes.items() if "time" in shape.axes])
+        }
+        self.signals = list(dict.fromkeys([SURPRISE, *self.signal_layers]))
 
     def about(self) -> dict[str, Any]:
         """What a page needs to know of this model."""
@@ -77,6 +80,7 @@ class Speaker:
             "bank": shape.bank,
             "layers": shape.n_layers,
             "signals": self.signals,
+            "signal_layers": self.signal_layers,
             "sampling": Sampling().model_dump(),
         }
 
@@ -111,20 +115,23 @@ class Reply:
         self.speaker, self.prompt, self.sampling, self.stop, self.signals = speaker, prompt, sampling, stop, signals
         self.max_tokens, self.finish, self.drawn = budget(speaker.model, prompt, sampling.max_tokens), "length", 0
 
-    def _step(self, steps: Iterator[tuple[int, Tensor]]) -> tuple[int, dict[str, list[float]]]:
-        model, seen = self.speaker.model, {}
+    def _step(self, steps: Iterator[tuple[int, Tensor]]) -> tuple[int, dict[str, list[float | None]]]:
+        model = self.speaker.model
+        tapped = [name for name in self.signals if name != SURPRISE]
+        seen: dict[str, list[Tensor | None]] = {name: [None] * len(model.blocks) for name in tapped}
 
         def read(signal: Signal) -> None:
-            latest = signal.value.select(signal.axes.index("time"), -1)
-            seen[signal.name, signal.layer] = latest.float().abs().mean().nan_to_num()
+            if "time" in signal.axes:
+                latest = signal.value.select(signal.axes.index("time"), -1)
+                seen[signal.name][signal.layer] = latest.float().abs().mean().nan_to_num()
 
-        tapped = set(self.signals) - {SURPRISE}
         with self.speaker.turn, tap(model, read, names=tapped) if tapped else nullcontext():
             token, logits = next(steps)
-            self.drawn, self.speaker.drawn = self.drawn + 1, self.speaker.drawn + 1
+            self.drawn += 1
+            self.speaker.drawn += 1
         if SURPRISE in self.signals:
-            seen[SURPRISE, 0] = logits.logsumexp(0) - logits[token]
-        return token, {name: [float(value) for key, value in seen.items() if key[0] == name] for name in self.signals}
+            seen[SURPRISE] = [logits.logsumexp(0) - logits[token]]
+        return token, {name: [None if value is None else float(value) for value in seen[name]] for name in self.signals}
 
     def _tokens(self) -> Iterator[Token]:
         tokenizer, control = self.speaker.run.tokenizer, self.speaker.control

@@ -12,8 +12,9 @@ import pandas as pd
 
 from ..analysis.ablation import ablated_scores
 from ..analysis.canvas import new_figure, plain
+from ..analysis.lookup import signal_shapes
 from ..analysis.timescales import draw_half_lives, plot_selectivity_heatmap, specialisation
-from ..analysis.tracing import Reading, signal_shapes
+from ..analysis.tracing import Reading
 from ..experiments.study import Study
 from .page import Section, section
 from ..trainer.run import Run

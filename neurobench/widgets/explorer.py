@@ -7,99 +7,158 @@ __all__ = ['PARTS', 'MAX_PROMPT', 'SELECTION', 'Selection', 'Scene', 'Explorer']
 
 # %% ../../nbs/19_widgets/02_explorer.ipynb #381af099
 import uuid
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any
 
 import traitlets
 
 from ..analysis.interventions import Effect, Intervention, retrace
-from ..analysis.tracing import Trace, checked_index, ids_of, trace
+from neurobench.analysis.lookup import (
+    checked_index,
+    chosen_signal,
+    layers_in_words,
+    locate,
+    part_of,
+    state_behind,
+    timed_by,
+)
+from ..analysis.tracing import Trace, ids_of, trace
 from ..errors import NeurobenchError, suggest
+from ..model.language_model import LanguageModel
 from ..trainer.run import Run
 from .panel import Panel, widget_module
-from .views import drawable, edited_signal, neuron_card, signal_view, text_view
+from neurobench.widgets.views import (
+    SYNAPSE_SIGNALS,
+    drawable,
+    expert_banks,
+    expert_view,
+    neuron_card,
+    signal_view,
+    synapse_data,
+    synapse_layers,
+    text_view,
+)
 
-# %% ../../nbs/19_widgets/02_explorer.ipynb #3de4c646
+# %% ../../nbs/19_widgets/02_explorer.ipynb #631daf6d
 PARTS = ("controls", "tokens", "transport", "heatmap", "trajectories", "next", "intervention", "card")
 MAX_PROMPT = 2048
-SELECTION = ("prompt", "layer", "signal", "checkpoint", "sort", "neurons", "intervention")
 
 
-class Selection(Panel):
-    """What the user has chosen, and the data that the browser draws for it."""
-
-    scripts: ClassVar[Sequence[str]] = ("heatmap.js", "parts.js", "explorer.js")
-    _esm = widget_module(scripts)
-    prompt = traitlets.Unicode().tag(sync=True)
-    layer = traitlets.CInt(0).tag(sync=True)
-    signal = traitlets.Unicode().tag(sync=True)
-    checkpoint = traitlets.CInt(0).tag(sync=True)
-    sort = traitlets.Unicode().tag(sync=True)
-    cursor = traitlets.CInt(0).tag(sync=True)
-    neurons = traitlets.List(traitlets.CInt()).tag(sync=True)
-    intervention = traitlets.Dict().tag(sync=True)
-
-    parts = traitlets.List(traitlets.Enum(PARTS), list(PARTS)).tag(sync=True)
-    group = traitlets.Unicode().tag(sync=True)  # panels of one group share a cursor
-    text, view, cards = (traitlets.Dict().tag(sync=True) for _ in range(3))
-    values, baseline = (traitlets.Bytes().tag(sync=True) for _ in range(2))
-
-# %% ../../nbs/19_widgets/02_explorer.ipynb #a4b824c2
-def _chosen(what: str, wanted: str, choices: list[str], preferred: list[str]) -> str:
-    if not choices:
-        raise NeurobenchError("this bank names no signal; pass its neurons through self.signal(name, value)")
-    if wanted and wanted not in choices:
-        raise NeurobenchError(f"no {what} named {wanted!r}; {suggest(wanted, choices)}")
-    return wanted or next(choice for choice in [*preferred, *choices] if choice in choices)
+@dataclass(frozen=True)
+class Selection:
+    prompt: str
+    checkpoint: int
+    layer: int
+    signal: str
+    sort: str
+    neurons: list[int]
+    head: int
+    intervention: dict[str, Any]
 
 
-def _intervention(given: dict[str, Any]) -> Intervention | None:
-    try:
-        return Intervention(**given) if given else None
-    except TypeError as error:
-        raise NeurobenchError(f"not an intervention: {error}") from None
+SELECTION = tuple(Selection.__annotations__)
 
-# %% ../../nbs/19_widgets/02_explorer.ipynb #5807650d
+# %% ../../nbs/19_widgets/02_explorer.ipynb #454cc145
+def _first_layer(model: LanguageModel, signal: str) -> int:
+    if signal:
+        return locate(model, signal).layer
+    offered = drawable(model)
+    state = chosen_signal(model, None)
+    with_state = [layer for layer, names in offered.items() if state in names]
+    return next(
+        layer for layer in [*with_state, *synapse_layers(model), *expert_banks(model), *offered] if layer in offered
+    )
+
+
+def _layer_and_signal(model: LanguageModel, wanted: Selection, last: Selection | None) -> tuple[int, str]:
+    layer = checked_index("layer", wanted.layer, len(model.blocks))
+    offered = drawable(model)
+    if layer not in offered:
+        raise NeurobenchError(f"layer {layer} names no signal; there are some in {layers_in_words(offered)}")
+    left_behind = last and wanted.signal == last.signal and wanted.signal not in offered[layer]
+    if left_behind or not wanted.signal:
+        return layer, offered[layer][0]
+    return layer, locate(model, wanted.signal, layer).signal
+
+# %% ../../nbs/19_widgets/02_explorer.ipynb #30e3c8a8
+def _checked(model: LanguageModel, wanted: Selection, last: Selection | None) -> Selection:
+    layer, signal = _layer_and_signal(model, wanted, last)
+    width = locate(model, signal, layer).width
+    picked = wanted.neurons
+    if last and last.neurons == picked:
+        picked = [neuron for neuron in picked if neuron < width]
+    given = {} if last and last.prompt != wanted.prompt else wanted.intervention
+    if given and not given.get("signal"):
+        given = given | {"signal": state_behind(model, layer, signal) or signal}
+    neurons = [checked_index("neuron", neuron, width) for neuron in picked]
+    head = checked_index("head", wanted.head, model.shape.n_heads)
+    return replace(wanted, layer=layer, signal=signal, neurons=neurons, head=head, intervention=given)
+
+
+def _sort(sorts: list[str], wanted: str, last: Selection | None) -> str:
+    if wanted in sorts:
+        return wanted
+    if wanted and not (last and last.sort == wanted):
+        raise NeurobenchError(f"no sort named {wanted!r}; {suggest(wanted, sorts)}")
+    return sorts[0]
+
+# %% ../../nbs/19_widgets/02_explorer.ipynb #5525818f
 @dataclass(frozen=True)
 class Scene:
-    selection: dict[str, Any]
+    selection: Selection
     before: Trace
     change: Intervention | None
     after: Trace | None
 
 
-def _scene(run: Run, wanted: dict[str, Any], last: Scene | None) -> Scene:
-    prompt, step = wanted["prompt"], wanted["checkpoint"]
-    layer = checked_index("layer", wanted["layer"], len(run.shared(step).blocks))
-    kept = (
-        last
-        if last and [last.selection[key] for key in ("prompt", "checkpoint", "layer")] == [prompt, step, layer]
-        else None
-    )
-    before = kept.before if kept else trace(run, ids_of(run, prompt, MAX_PROMPT), None, [layer], step)
-    signal = _chosen("signal", wanted["signal"], drawable(before), ["state", "hidden"])
-    width, picked = before[layer, signal].shape[1], wanted["neurons"]
-    if last and last.selection["neurons"] == picked:
-        picked = [neuron for neuron in picked if neuron < width]
-    neurons = [checked_index("neuron", neuron, width) for neuron in picked]
-    given = {} if last and last.selection["prompt"] != prompt else wanted["intervention"]
-    given = given and {"signal": edited_signal(before, layer, signal)} | given
-    change = _intervention(given)
-    after = kept.after if kept and kept.change == change else retrace(run, before, [change], step) if change else None
-    return Scene(
-        wanted | {"layer": layer, "signal": signal, "neurons": neurons, "intervention": given}, before, change, after
-    )
+def _differ(one: Selection, other: Selection | None, *names: str) -> bool:
+    return other is None or any(getattr(one, name) != getattr(other, name) for name in names)
 
-# %% ../../nbs/19_widgets/02_explorer.ipynb #8317f206
-class Explorer(Selection):
+
+def _scene(run: Run, selection: Selection, last: Scene | None) -> Scene:
+    try:
+        change = Intervention(**selection.intervention) if selection.intervention else None
+    except TypeError as error:
+        raise NeurobenchError(f"not an intervention: {error}") from None
+    if last and not _differ(selection, last.selection, "prompt", "checkpoint", "layer"):
+        if change == last.change:
+            return replace(last, selection=selection)
+        before = last.before
+    else:
+        ids = ids_of(run, selection.prompt, MAX_PROMPT)
+        before = trace(run, ids, layers=[selection.layer], step=selection.checkpoint)
+    return Scene(selection, before, change, retrace(run, before, [change], selection.checkpoint) if change else None)
+
+# %% ../../nbs/19_widgets/02_explorer.ipynb #aa373edd
+class Explorer(Panel):
     """The panel of one run. `trace` is what it shows, and `effect` the intervention's result."""
 
+    scripts = ("heatmap.js", "parts.js", "explorer.js", "synapses.js", "experts.js")
+    _esm = widget_module(scripts)
+    prompt, signal, sort = (traitlets.Unicode().tag(sync=True) for _ in range(3))
+    checkpoint, layer, head, cursor = (traitlets.CInt(0).tag(sync=True) for _ in range(4))
+    neurons = traitlets.List(traitlets.CInt()).tag(sync=True)
+    intervention = traitlets.Dict().tag(sync=True)
+    parts = traitlets.List(traitlets.Enum([*PARTS, "synapses", "experts"])).tag(sync=True)
+    group = traitlets.Unicode().tag(sync=True)  # panels of one group share a cursor
+    text, view, cards, synapses, experts = (traitlets.Dict().tag(sync=True) for _ in range(5))
+    values, baseline = (traitlets.Bytes().tag(sync=True) for _ in range(2))
     scene: Scene
 
     def __init__(self, run: Run, **selection: Any) -> None:
-        super().__init__(**{"title": run.path.name, "checkpoint": run.step, "group": uuid.uuid4().hex} | selection)
-        self.run, self._busy = run, False
+        model = run.shared(selection.get("checkpoint"))
+        fillable = {"synapses": synapse_layers(model), "experts": expert_banks(model)}
+        defaults = {
+            "title": run.path.name,
+            "checkpoint": run.step,
+            "layer": _first_layer(model, selection.get("signal", "")),
+            "parts": [*PARTS, *(part for part, layers in fillable.items() if layers)],
+            "group": uuid.uuid4().hex,
+        }
+        super().__init__(**defaults | selection)
+        self.run = run
         self._show(None)
         self._fill_card()
         self.observe(self._refresh, SELECTION)
@@ -120,9 +179,20 @@ class Explorer(Selection):
         self.intervention = asdict(change)
         return None if self.message else self.effect
 
+    def traces(self, signals: Collection[str], layers: Collection[int]) -> list[Trace]:
+        """Other signals on the same prompt: before the intervention, and after it if there is one."""
+        before = trace(self.run, self.trace.ids, signals, layers, self.checkpoint)
+        change = self.scene.change
+        return [before, retrace(self.run, before, [change], self.checkpoint)] if change else [before]
+
+    def saved_views(self, signals: Sequence[str] | None = None, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        cards = {key: card for key, card in self.cards.items() if "contexts" in card}  # an error may name a path
+        changes = {"view": {}, "values": b"", "baseline": b"", "cards": cards, "synapses": _saved_synapses(self)}
+        return changes, _saved_signals(self, signals)
+
     def _check_cursor(self, change: Any) -> None:
-        if not 0 <= self.cursor < len(self.trace.ids):
-            wanted, self.cursor = self.cursor, min(change.old, len(self.trace.ids) - 1)
+        if not 0 <= (wanted := self.cursor) < len(self.trace.ids):
+            self.cursor = min(change.old, len(self.trace.ids) - 1)
             with self.reporting():
                 self.cursor = checked_index("token", wanted, len(self.trace.ids))
 
@@ -135,63 +205,86 @@ class Explorer(Selection):
     def _show(self, last: Scene | None) -> None:
         self._busy = True
         try:
-            scene = _scene(self.run, {name: getattr(self, name) for name in SELECTION}, last)
-            view, values, baseline = signal_view(
-                scene.before, scene.after, scene.selection["layer"], scene.selection["signal"]
-            )
-            sorts, layers = [*view["stats"], "index"], list(range(self.run.config.model.n_layers))
-            outdated = last and last.selection["sort"] == self.sort and self.sort not in sorts
-            scene.selection["sort"] = _chosen("sort", "" if outdated else self.sort, sorts, ["half-life", "activity"])
-            choices = {
-                "layer": layers,
-                "signal": drawable(scene.before),
-                "checkpoint": list(self.run.checkpoints),
-                "sort": sorts,
-            }
-            self.scene, self.values, self.baseline = scene, values, baseline
-            if not last or scene.before is not last.before or scene.after is not last.after:
-                effect = {}
-                if scene.change and self.effect:
-                    described = f"{scene.change}, in {scene.change.signal}"
-                    effect = {"intervention": described, "loss_change": self.effect.loss_change}
-                self.text = text_view(scene.before, scene.after) | {"prompt": self.prompt} | effect
-            self.cards = self.cards if last and last.selection["checkpoint"] == self.checkpoint else {}
-            self.cursor = max(0, min(self.cursor, len(scene.before.ids) - 1))
-            self.view = view | {"choices": choices, "revision": self.view.get("revision", 0) + 1}
+            model = self.run.shared(self.checkpoint)
+            previous = last.selection if last else None
+            wanted = _checked(model, Selection(**{name: getattr(self, name) for name in SELECTION}), previous)
+            scene = _scene(self.run, wanted, last)
+            shown = signal_view(model, scene.before, scene.after, wanted.layer, wanted.signal)
+            sort = _sort(shown["view"]["choices"]["sort"], wanted.sort, previous)
+            self.scene = replace(scene, selection=replace(wanted, sort=sort))
+            self._publish(model, shown, previous)
         finally:  # the traits become the scene's: the new one's, or after a mistake the last good one's
-            for name, value in self.scene.selection.items() if self.view else ():
+            for name, value in vars(self.scene.selection).items() if self.view else ():
                 setattr(self, name, value)
             self._busy = False
+
+    def _publish(self, model: LanguageModel, shown: dict[str, Any], last: Selection | None) -> None:
+        scene = self.scene
+        now = scene.selection
+        self.values = shown["values"]
+        self.baseline = shown["baseline"]
+        if _differ(now, last, "prompt", "checkpoint", "intervention"):
+            text = text_view(scene.before, scene.after) | {"prompt": now.prompt}
+            if scene.change and (effect := self.effect):
+                text |= {"intervention": f"{scene.change}, in {scene.change.signal}", "loss_change": effect.loss_change}
+            self.text = text
+            self.experts = self._experts(model)
+        if _differ(now, last, "checkpoint"):
+            self.cards = {}
+        layers = synapse_layers(model)
+        data = synapse_data(scene.after or scene.before, [(now.layer, now.head)] if now.layer in layers else [])
+        self.synapses = {"layers": layers, "heads": model.shape.n_heads, "data": data}
+        self.cursor = max(0, min(self.cursor, len(scene.before.ids) - 1))
+        offered = drawable(model)
+        choices = {"layer": list(offered), "signal": offered[now.layer], "checkpoint": list(self.run.checkpoints)}
+        revision = self.view.get("revision", 0) + 1
+        self.view = shown["view"] | {"choices": shown["view"]["choices"] | choices, "revision": revision}
+
+    def _experts(self, model: LanguageModel) -> dict[str, Any]:
+        layers: list[dict[str, Any] | None] = [None] * len(model.blocks)
+        if banks := expert_banks(model):
+            traced = self.traces(["routing"], banks)[-1]
+            for layer, bank in banks.items():
+                layers[layer] = expert_view(bank.census(), traced[layer, "routing"])
+        return {"tokens": self.trace.tokens, "layers": layers}
 
     def _fill_card(self) -> None:
         """After the view has gone out, since a card takes longer."""
         if not self.neurons or "card" not in self.parts:
             return
-        signal, neuron = self.view["edited"], self.neurons[-1]
+        signal = self.view["edited"]
+        neuron = self.neurons[-1]
         if self.cards.get(key := f"{self.layer}/{neuron}", {}).get("signal") != signal:
             card = neuron_card(self.run, self.checkpoint, self.layer, neuron, signal)
             self.cards = self.cards | {key: card | {"signal": signal}}
 
-    def saved_views(
-        self, signals: Sequence[str] | None = None, **_options: Any
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        return _saved_views(self, signals)
-
-# %% ../../nbs/19_widgets/02_explorer.ipynb #692b20cc
-def _saved_views(panel: Explorer, signals: Sequence[str] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    choices, room = panel.view["choices"], 32e6 / (len(panel.values) + len(panel.baseline))
-    names = [name for name in choices["signal"] if signals is None or name == panel.signal or name in signals]
-    names = names if len(names) * len(choices["layer"]) <= room else [panel.signal]
-    layers = choices["layer"] if len(choices["layer"]) <= room else [panel.layer]
-    before = trace(
-        panel.run, panel.trace.ids, {*names, *({"decay", "state"} & panel.trace.axes.keys())}, layers, panel.checkpoint
+# %% ../../nbs/19_widgets/02_explorer.ipynb #25b0f207
+def _saved_signals(panel: Explorer, signals: Sequence[str] | None) -> dict[str, Any]:
+    model = panel.run.shared(panel.checkpoint)
+    room = 32e6 / (len(panel.values) + len(panel.baseline)) * panel.view["neurons"]  # in neurons
+    every = [locate(model, name, layer) for layer, names in drawable(model).items() for name in names]
+    asked = [each for each in every if signals is None or each.signal in (panel.signal, *signals)]
+    same_signal = [each for each in every if each.signal == panel.signal]
+    fitting = (some for some in (asked, same_signal) if sum(each.width for each in some) <= room)
+    kept = next(fitting, [locate(model, panel.signal, panel.layer)])
+    layers = sorted({each.layer for each in kept})
+    states = filter(None, (timed_by(model, each.layer, each.signal) for each in kept))
+    before, *after = panel.traces(
+        {each.signal for each in kept} | {part_of(state, "decay") for state in states}, layers
     )
-    change, views = panel.scene.change, {}
-    after = retrace(panel.run, before, [change], panel.checkpoint) if change else None
-    for layer in layers:
-        for name in names:
-            view, values, baseline = signal_view(before, after, layer, name)
-            view["choices"] = choices | {"layer": layers, "signal": names, "sort": [*view["stats"], "index"]}
-            views[f"{layer}/{name}"] = {"view": view, "values": values, "baseline": baseline}
-    cards = {key: card for key, card in panel.cards.items() if "contexts" in card}
-    return {"view": {}, "values": b"", "baseline": b"", "cards": cards}, views
+    views = {}
+    for name, layer, _ in kept:
+        shown = views[f"{layer}/{name}"] = signal_view(model, before, after[0] if after else None, layer, name)
+        here = [each.signal for each in kept if each.layer == layer]
+        shown["view"]["choices"] |= {"layer": layers, "signal": here, "checkpoint": panel.view["choices"]["checkpoint"]}
+    return views
+
+
+def _saved_synapses(panel: Explorer) -> dict[str, Any]:
+    layers = panel.synapses["layers"]
+    places = list(product(layers, range(panel.synapses["heads"])))
+    tokens = len(panel.trace.ids)
+    one_head = 4 * len(SYNAPSE_SIGNALS) * tokens * min(tokens, panel.run.shared(panel.checkpoint).window)
+    if not places or len(places) * one_head > 16e6:
+        return panel.synapses
+    return panel.synapses | {"data": synapse_data(panel.traces(SYNAPSE_SIGNALS, layers)[-1], places)}

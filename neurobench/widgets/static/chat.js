@@ -14,15 +14,22 @@ class Colouring {
   constructor(frame, about) {
     const options = (pairs) => pairs.map(([value, text]) => h("option", { value }, text));
     const signals = options([["", "nothing"], ...about.signals.map((name) => [name, name])]);
-    const layers = options([["", "all layers"], ...range(about.layers).map((layer) => [layer, `layer ${layer}`])]);
+    this.layersOf = (name) => {
+      const layers = about.signal_layers[name] ?? [];
+      const all = layers.length === about.layers ? "all layers" : `mean of ${layersInWords(layers)}`;
+      return options([...(layers.length > 1 ? [["", all]] : []), ...layers.map((layer) => [layer, `layer ${layer}`])]);
+    };
     this.signal = h("select", { ariaLabel: "signal", onchange: () => frame.send({ signal: this.signal.value }) }, ...signals);
-    this.layer = h("select", { ariaLabel: "layer", onchange: () => this.paint() }, ...layers);
+    this.layer = h("select", { ariaLabel: "layer", onchange: () => this.paint() });
     this.ends = [h("output"), h("output")];
     this.scale = h("span.scale", {}, this.ends[0], h("span.ramp"), this.ends[1]);
     this.element = h("div.colouring", {}, h("label", {}, "Colour by", this.signal), this.layer, this.scale);
     this.spans = [];
     frame.watch(["signal"], () => {
       this.signal.value = frame.model.get("signal");
+      const chosen = this.layer.value;
+      this.layer.replaceChildren(...this.layersOf(this.signal.value));
+      for (const option of this.layer.options) if (option.value === chosen) option.selected = true;
       this.paint();
     });
   }
@@ -37,7 +44,7 @@ class Colouring {
     const name = this.signal.value;
     this.layer.hidden = !name || name === "surprise";
     const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-    const pick = (layers = []) => (this.layer.hidden || !this.layer.value ? mean(layers) : layers[this.layer.value]);
+    const pick = (layers = []) => (this.layer.hidden || !this.layer.value ? mean(layers.filter((value) => value !== null)) : layers[this.layer.value]);
     const values = this.spans.map(([, signals]) => pick(signals[name]));
     const known = values.filter(Number.isFinite);
     const [low, high] = [Math.min, Math.max].map((extreme) => known.reduce((a, b) => extreme(a, b), known[0]));

@@ -54,6 +54,9 @@ const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const printable = (token) => token.replace("<|endoftext|>", "¶").replaceAll("\n", "↵").replaceAll("\t", "→");
 /** Bytes as a saved page spells them become bytes again; any other value stays as it is. */
 const decoded = (value) => (value?.base64 === undefined ? value : Uint8Array.from(atob(value.base64), (c) => c.charCodeAt(0)));
+const layersInWords = (layers) => `${layers.length === 1 ? "layer" : "layers"} ${layers.join(", ")}`;
+/** For a part of a panel that the layer in view cannot fill. */
+const elsewhere = (what, layer, layers) => (layers.length ? `Layer ${layer} has no ${what}; they are in ${layersInWords(layers)}.` : `This model has no ${what}.`);
 const titled = (title, ...children) => h("section", {}, h("h4", {}, title), ...children);
 
 /** Okabe and Ito's colours, which colour-blind readers can tell apart. */

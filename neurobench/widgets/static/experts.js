@@ -75,7 +75,9 @@ function expertsPart(panel) {
   });
   const hint = "Dashes lead to the expert that one was merged into, and × is a reset. A dot's area follows its load. Click an expert to see it alone.";
   const listing = h("div.scrolls", { style: "max-height: 215px" }, table);
-  const node = titled("Experts", strip, caption, h("div.charts", {}, ...charts.map((chart) => chart.node), listing), h("p.hint", {}, hint));
+  const body = h("div", {}, strip, caption, h("div.charts", {}, ...charts.map((chart) => chart.node), listing), h("p.hint", {}, hint));
+  const absent = h("p.hint.no-experts");
+  const node = titled("Experts", absent, body);
   let layer, picked, current;
 
   function pick(id) {
@@ -98,6 +100,8 @@ function expertsPart(panel) {
   function draw() {
     const { tokens, layers } = panel.model.get("experts");
     if (layer !== layers[panel.view.layer]) [layer, picked] = [layers[panel.view.layer], undefined];
+    [body.hidden, absent.hidden] = [!layer, !!layer];
+    if (!layer) return (absent.textContent = elsewhere("experts", panel.view.layer, range(layers.length).filter((at) => layers[at])));
     fillStrip(strip, tokens, (t) => stripes(layer.gates[t]));
     const ink = (pen, id) => Object.assign(pen, { fillStyle: expertColour(id), strokeStyle: expertColour(id), globalAlpha: (picked ?? id) === id ? 1 : 0.25 });
     for (const chart of charts) chart.places = chart.paint(chart.canvas, layer, ink);
@@ -109,6 +113,7 @@ function expertsPart(panel) {
   }
 
   function move() {
+    if (!layer) return;
     current = followCursor(strip, current, panel.cursor);
     caption.textContent = `goes to ${layer.gates[panel.cursor].map(([id, gate]) => `expert ${id} (${gate.toFixed(2)})`).join(", ")}`;
   }

@@ -11,8 +11,10 @@ function savedModel({ state, views }) {
   return {
     get: (name) => decoded(state[name]),
     set(name, value) {
-      const wanted = { ...state, [name]: value };
-      assign({ [name]: value, ...(["layer", "signal"].includes(name) ? views[`${wanted.layer}/${wanted.signal}`] : {}) });
+      if (!["layer", "signal"].includes(name)) return assign({ [name]: value });
+      const { layer, signal } = { ...state, [name]: value };
+      const shown = views[`${layer}/${signal}`] ?? Object.values(views).find(({ view }) => view.layer === layer); // layers may differ
+      assign({ [name]: value, ...(shown && { signal: shown.view.signal, ...shown }) });
     },
     on: (event, listener) => (listeners[event] ??= []).push(listener),
     off() {},

@@ -66,10 +66,12 @@ function synapsesPart(panel) {
 
   function draw() {
     if (!panel.view) return;
-    const { heads, data } = model.get("synapses");
+    const { layers, heads, data } = model.get("synapses");
     const values = floats(decoded(data[`${panel.view.layer}/${model.get("head")}`]));
     fillMenu(menu, range(heads), model.get("head"));
     body.hidden = !values;
+    menu.parentElement.hidden = !layers.includes(panel.view.layer);
+    if (menu.parentElement.hidden) return (readout.textContent = elsewhere("synapses", panel.view.layer, layers));
     if (!values) return (readout.textContent = "this layer and head are not at hand");
     lags = values.length / SYNAPSE_SIGNALS.length / panel.tokens.length;
     at = (name, query, key) => values[(SYNAPSE_SIGNALS.indexOf(name) * panel.tokens.length + query) * lags + query - key];

@@ -15,7 +15,7 @@ function render({ model, el }) {
   }
 
   function draw() {
-    const { summary = "", step = 0, steps = 1, losses = {}, norms = {}, edges = [], histograms = {} } = model.get("progress");
+    const { summary = "", step = 0, steps = 1, losses = {}, norms = {}, edges = [], histograms = {}, measured } = model.get("progress");
     const curves = (group) => Object.entries(group).map(([name, [x, y]], i) => ({ name, x, y, colour: SERIES[i % SERIES.length] }));
     const stairs = Object.entries(histograms).map(([name, counts], i) => ({
       name,
@@ -29,6 +29,7 @@ function render({ model, el }) {
     show(charts[0], curves(losses), { xLabel: "step", yLabel: "nats", logY: true });
     show(charts[1], curves(norms), { xLabel: "step", yLabel: "norm before clipping", logY: true });
     show(charts[2], stairs, { xLabel: "realised half-life (tokens)", yLabel: "neurons", logX: true });
+    if (measured) charts[2].legend.append(h("span.hint", {}, measured));
     Object.assign(frame.root.dataset, { drawn: "training", step, histograms: stairs.length });
   }
 
