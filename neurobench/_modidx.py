@@ -3689,6 +3689,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'neurobench/widgets/views.py'),
                                           'neurobench.widgets.views.neuron_card': ( '19_widgets/views.html#neuron_card',
                                                                                     'neurobench/widgets/views.py'),
+                                          'neurobench.widgets.views.opening_signal': ( '19_widgets/views.html#opening_signal',
+                                                                                       'neurobench/widgets/views.py'),
                                           'neurobench.widgets.views.signal_view': ( '19_widgets/views.html#signal_view',
                                                                                     'neurobench/widgets/views.py'),
                                           'neurobench.widgets.views.synapse_data': ( '19_widgets/views.html#synapse_data',

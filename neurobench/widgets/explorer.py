@@ -35,6 +35,7 @@ from neurobench.widgets.views import (
     expert_banks,
     expert_view,
     neuron_card,
+    opening_signal,
     signal_view,
     synapse_data,
     synapse_layers,
@@ -79,7 +80,7 @@ def _layer_and_signal(model: LanguageModel, wanted: Selection, last: Selection |
         raise NeurobenchError(f"layer {layer} names no signal; there are some in {layers_in_words(offered)}")
     left_behind = last and wanted.signal == last.signal and wanted.signal not in offered[layer]
     if left_behind or not wanted.signal:
-        return layer, offered[layer][0]
+        return layer, opening_signal(offered[layer])
     return layer, locate(model, wanted.signal, layer).signal
 
 # %% ../../nbs/19_widgets/02_explorer.ipynb #30e3c8a8
@@ -276,6 +277,7 @@ def _saved_signals(panel: Explorer, signals: Sequence[str] | None) -> dict[str, 
     for name, layer, _ in kept:
         shown = views[f"{layer}/{name}"] = signal_view(model, before, after[0] if after else None, layer, name)
         here = [each.signal for each in kept if each.layer == layer]
+        shown["view"]["opens"] = name == opening_signal(here)
         shown["view"]["choices"] |= {"layer": layers, "signal": here, "checkpoint": panel.view["choices"]["checkpoint"]}
     return views
 

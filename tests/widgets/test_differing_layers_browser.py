@@ -26,13 +26,8 @@ def test_a_saved_explorer_offers_each_layer_what_it_has(page, run, tmp_path):
 
     choose(layer, 3)
     expect(panel).to_have_attribute("data-drawn", "3/memory")
-    assert signal.locator("option").all_text_contents() == [
-        "memory",
-        "forget",
-        "memory_decay",
-        "memory_update",
-        "hidden",
-    ]
+    offered = signal.locator("option").all_text_contents()
+    assert offered == ["forget", "memory_decay", "memory_update", "memory", "hidden"]
     expect(signal).to_have_value("memory")
     enter(page.get_by_label("neurons", exact=True), "100")
     page.locator(".strip span").nth(6).click()

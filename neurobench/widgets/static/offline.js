@@ -13,7 +13,7 @@ function savedModel({ state, views }) {
     set(name, value) {
       if (!["layer", "signal"].includes(name)) return assign({ [name]: value });
       const { layer, signal } = { ...state, [name]: value };
-      const shown = views[`${layer}/${signal}`] ?? Object.values(views).find(({ view }) => view.layer === layer); // layers may differ
+      const shown = views[`${layer}/${signal}`] ?? Object.values(views).find(({ view }) => view.layer === layer && view.opens); // layers may differ
       assign({ [name]: value, ...(shown && { signal: shown.view.signal, ...shown }) });
     },
     on: (event, listener) => (listeners[event] ??= []).push(listener),
