@@ -23,6 +23,7 @@ from ..config.sections import DataConfig
 from ..errors import NeurobenchError, reading, suggest
 from .metrics import direction
 from .statistics.significance import paired_differences
+from ..runs.files import holds
 
 # %% ../../nbs/17_experiments/06_results_file.ipynb #418242d4
 MOST_ROWS = 100_000
@@ -50,13 +51,19 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]
     return ((reader.line_num, list(map(_tidy, row))) for row in reader)
 
 
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+
+
 def _cells(path: Path, encoding: str, keys: set[str]) -> tuple[pd.DataFrame, str]:
     """The table as text, and its delimiter; `keys` are names that its header should have."""
     advice = "save it as CSV in UTF-8, or name its encoding, as in --encoding cp1252 or utf-16"
     with reading(path, csv.Error, encoding_advice=advice), path.open(encoding=encoding) as file:
         top = list(islice(file, 20)) or ["\n"]
-        headers = [(line, list(map(str.casefold, row)), mark) for mark in ",;\t|" for line, row in _rows(top, mark)]
-        first, names, delimiter = max(headers, key=lambda each: (len(keys & set(each[1])), len(each[1])))
+        headers = [_Header(line, [*map(str.casefold, row)], mark) for mark in ",;\t|" for line, row in _rows(top, mark)]
+        first, names, delimiter = max(headers, key=lambda header: (len(keys & set(header.names)), len(header.names)))
         below = ((line, row) for line, row in _rows(chain(top, file), delimiter) if line > first)
         rows = dict(islice(below, MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
@@ -175,7 +182,7 @@ def read_results(
 ) -> pd.DataFrame:
     """`arm`, `seed` and every other column, under its name in lower case. `attrs["units"]` has each metric's unit."""
     path = Path(path).expanduser()
-    if (path / "study.json").exists():
+    if holds(path, "study"):
         return _study_results(path)
     keys = {"arm": _tidy(arm).casefold(), "seed": _tidy(seed).casefold()}
     cells, delimiter = _cells(path, DataConfig.checked(encoding=encoding).encoding, set(keys.values()))

@@ -8,6 +8,7 @@ __all__ = ['measures', 'Study']
 # %% ../../nbs/17_experiments/04_study.ipynb #7f076a5a
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,16 +26,17 @@ from .statistics.validity import overfitting, step_tokens, why_overfitted, why_u
 from .workers.trials import SETTLED, speed
 from ..model.sizing import count_parameters, step_flops
 from ..registry.names import metrics
-from ..runs.files import read_optional, read_versioned, without_folders, write_text
-from ..runs.writer import locked
+from ..runs.files import locked, read_optional, read_versioned, without_folders, write_text
 from ..trainer.run import Run
 
 # %% ../../nbs/17_experiments/04_study.ipynb #fc7a3acf
-def measures(cfg: Config) -> dict[str, float]:
+def measures(cfg: Config) -> dict[str, Any]:
     """The size of `cfg` and of its training."""
+    flops = None
+    with suppress(Exception):  # counting runs a user's layer, whose failure is for its runs to report
+        flops = step_flops(cfg) * cfg.train.steps
     sizes = {"parameters": count_parameters(cfg, active=True), "stored_parameters": count_parameters(cfg)}
-    training = {"steps": cfg.train.steps, "lr": cfg.train.lr, "flops": step_flops(cfg) * cfg.train.steps}
-    return {"d_hidden": cfg.model.d_hidden, **sizes, **training}
+    return {"d_hidden": cfg.model.d_hidden, **sizes, "steps": cfg.train.steps, "lr": cfg.train.lr, "flops": flops}
 
 # %% ../../nbs/17_experiments/04_study.ipynb #0ab5592a
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Study:
     def open(cls, folder: str | Path) -> "Study":
         """The latest study in `folder`."""
         folder = Path(folder).expanduser()
-        record = read_versioned(folder / "study.json", "study")
+        record = read_versioned(folder, "study")
         rows = {(row["arm"], row["seed"]): row for row in record["runs"]}
         study = cls(
             runs={key: Run(folder / row["folder"]) for key, row in rows.items()},
@@ -130,7 +132,7 @@ class Study:
         """Each arm minus its control, or minus `baseline`, with intervals and verdicts."""
         scores = list(self.results.select_dtypes("number"))
         if metric in metrics and metric not in scores:
-            raise NeurobenchError(f"the study has no {metric!r}; compare again with metric={metric!r}, which reuses it")
+            raise NeurobenchError(f"the study has no {metric!r}; compare again with metric={metric!r} to add it")
         for name, known in ((metric, scores), (baseline, self.arms)):
             if name and name not in known:
                 raise NeurobenchError(f"the study has no {name!r}; {suggest(name, known)}")
@@ -139,7 +141,8 @@ class Study:
     @cached_property
     def other_differences(self) -> pd.DataFrame:
         """The same for every other score that has a direction, between arms that both have it."""
-        results, tables = self.results, []
+        results = self.results
+        tables = []
         for metric in results.select_dtypes("number"):
             worth_testing = metric in self.metrics or direction(metric) and metric not in ("perplexity", "seconds")
             having = set(results.dropna(subset=metric).arm)

@@ -56,7 +56,8 @@ def plot_curves(study: Study) -> Figure | None:
         return None
     figure, panels = new_figure(len(shown), (3.6, 3))
     for axes, metric in zip(panels, shown, strict=True):
-        points, lines = curves.dropna(subset=metric), []
+        points = curves.dropna(subset=metric)
+        lines = []
         for place, arm in enumerate(study.arms):
             by_seed = points[points.arm == arm].pivot(index="step", columns="seed", values=metric)
             style = {"color": _colour(place), "zorder": 2 if place < len(COLOURS) else 1}
@@ -67,9 +68,10 @@ def plot_curves(study: Study) -> Figure | None:
         margin = 0.08 * (settled.max() - settled.min()) + 1e-3
         axes.set(xlabel="step", ylabel=titles[metric], ylim=(settled.min() - margin, settled.max() + margin))
     if "val_recall_loss" in shown and "recall_chance" in study.results:
-        chance, (low, high) = study.results.recall_chance.max(), panels[-1].get_ylim()
+        chance = study.results.recall_chance.max()
+        low, high = panels[-1].get_ylim()
         panels[-1].axhline(chance, color="0.4", linestyle=":", linewidth=1)
-        panels[-1].set_title(f"chance is {chance:.2f}" + " (dotted)" * int(low < chance < high), fontsize=9)
+        panels[-1].set_title(f"chance is {chance:.2f}{' (dotted)' if low < chance < high else ''}", fontsize=9)
     _legend(panels[0], lines, study.arms)
     return figure
 
@@ -78,8 +80,10 @@ def plot_scaling(study: Study, metric: str = "loss") -> Figure | None:
     if "size" not in (results := study.results):
         return None
     figure, (axes,) = new_figure(size=(5.5, 3.6))
-    sizes, lines = np.geomspace(results.parameters.min(), results.parameters.max()), []
-    for place, (model, laws) in enumerate((fitted := scaling_laws(results, metric)).items()):
+    sizes = np.geomspace(results.parameters.min(), results.parameters.max())
+    fitted = scaling_laws(results, metric)
+    lines = []
+    for place, (model, laws) in enumerate(fitted.items()):
         runs = results[results.model == model]
         lines += axes.plot(runs.parameters, runs[metric], ".", color=_colour(place))
         if laws:
@@ -98,7 +102,8 @@ def plot_sweep(study: Study) -> Figure | None:
     figure, (axes,) = new_figure(size=(5.5, 3.4))
     lines = []
     for arm, tried in study.sweep.astype({"loss": float}).groupby("arm", sort=False):
-        colour, best = _colour(study.arms.index(str(arm))), tried[tried.chosen]
+        colour = _colour(study.arms.index(str(arm)))
+        best = tried[tried.chosen]
         lines += axes.plot(tried.lr, tried.loss, ".-", color=colour)
         axes.plot(best.lr, best.loss, "o", color=colour, fillstyle="none", markersize=10)
     axes.set(xscale="log", xlabel="learning rate", ylabel="loss on the tuning text")

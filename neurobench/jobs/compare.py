@@ -9,9 +9,9 @@ __all__ = ['CompareJob']
 from typing import Any, ClassVar
 
 from ..config.config import Config
-from ..errors import NeurobenchError
 from ..experiments.compare.arms import CompareSettings
 from .parameters import ConfigJob
+from ..runs.files import holds
 
 # %% ../../nbs/22_jobs/02_compare.ipynb #b4bb089b
 _TABLES = ["results", "curves", "differences", "sweep", "scaling"]
@@ -28,7 +28,6 @@ class CompareJob(ConfigJob, CompareSettings):
     def config(self) -> Config:
         cfg = super().config()
         self.plan(cfg)
-        taken = [name for name in ("config.json", "timing.json", *_OUTPUTS) if (self.folder / name).exists()]
-        if taken and not (self.folder / "study.json").exists():
-            raise NeurobenchError(f"{self.folder} has a {taken[0]} that is no comparison's; choose another folder")
+        if not holds(self.folder, "study"):
+            self.refuse_files(["config.json", "timing.json", *_OUTPUTS], "no comparison's")
         return cfg

@@ -36,9 +36,10 @@ class EvaluateJob(EvaluationSettings, Job):
     def _full_request(self) -> dict[str, Any]:
         return self.options | {"run": str(Path(self.run).expanduser().resolve())}
 
-    def _asked_for(self, record: Path) -> bool:
-        """Whether the results in `record` answer this request. An option that they do not list was not set."""
-        stored = read_json(record).get("request") or {}
+    def _was_asked_for(self) -> bool:
+        """Whether the results in the folder answer this request. An option that they do not list was not set."""
+        record = self.folder / "evaluation.json"
+        stored = (read_json(record) if record.exists() else {}).get("request") or {}
         return any(dict.fromkeys(request) | stored == request for request in (self.request, self._full_request))
 
     @property
@@ -52,9 +53,6 @@ class EvaluateJob(EvaluationSettings, Job):
         if not self.run:
             raise NeurobenchError("run: say which run to evaluate, as in run=runs/first")
         RunFolder(self.run)
-        record, names = self.folder / "evaluation.json", ["report.html", "calibration.csv", "evaluation.json"]
-        taken = [name for name in [*names, *map("{}.csv".format, self.include)] if (self.folder / name).exists()]
-        if taken and not (record.exists() and self._asked_for(record)):
-            raise NeurobenchError(
-                f"{self.folder} has a {taken[0]} that is not this evaluation's; choose another folder"
-            )
+        if not self._was_asked_for():
+            tables = [f"{name}.csv" for name in ("calibration", *self.include)]
+            self.refuse_files(["report.html", "evaluation.json", *tables], "not this evaluation's")

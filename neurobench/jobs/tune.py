@@ -16,7 +16,7 @@ from ..registry.settings import setting
 # %% ../../nbs/22_jobs/03_tune.ipynb #4ae3d37b
 class TuneJob(ConfigJob, SearchSettings):
     name: ClassVar[str] = "tune"
-    space: Any = setting(None, "A ready space's name, ranges by key, or a list of these as stages")
+    space: Any = setting(None, "phase1, phase2, neurons, optimizer, ranges by key, or a list of these as stages")
 
     def config(self) -> Config:
         cfg = super().config()

@@ -17,8 +17,7 @@ from matplotlib.figure import Figure
 from ..analysis.canvas import COLOURS, new_figure
 from ..evaluation.scores import Evaluation
 from .page import Report, Section, section
-from ..runs.files import portable, write_json, write_text
-from ..runs.writer import locked
+from ..runs.files import locked, portable, write_json, write_text
 
 # %% ../../nbs/20_reports/04_evaluation.ipynb #2d71b895
 _GUIDE: dict[str, Any] = {"color": "0.4", "linestyle": ":", "linewidth": 1}
@@ -45,7 +44,8 @@ def plot_positions(table: pd.DataFrame, context: int) -> Figure:
 
 # %% ../../nbs/20_reports/04_evaluation.ipynb #388e4215
 def plot_needle(table: pd.DataFrame) -> Figure:
-    grid, chance = table.pivot(index="depth", columns="length", values="accuracy"), table.chance.iloc[0]
+    grid = table.pivot(index="depth", columns="length", values="accuracy")
+    chance = table.chance.iloc[0]
     figure, (axes,) = new_figure(size=(2.6 + 0.6 * grid.shape[1], 1.2 + 0.35 * len(grid)))
     colours = {"cmap": "RdBu", "center": chance, "vmin": 0, "vmax": 1}
     bar = {"label": f"accuracy; chance is {chance:.2g}"}
@@ -137,7 +137,8 @@ def part(evaluation: Evaluation, name: str) -> Section | None:
 
 def save(evaluation: Evaluation, folder: Path, request: dict[str, Any] | None = None) -> Path:
     """Write `report.html`, a CSV for each table, and `evaluation.json` with the `request` and the scores."""
-    report, parts = Report(f"Evaluation of {evaluation.run.path.name}"), evaluation.settings.include
+    report = Report(f"Evaluation of {evaluation.run.path.name}")
+    parts = evaluation.settings.include
     for made in (overview(evaluation), calibration(evaluation), *(part(evaluation, name) for name in parts)):
         report.add(made)
     scores = evaluation.scores()

@@ -17,8 +17,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..experiments.statistics.significance import number
-from ..runs.files import safe_name, staged, write_text
-from ..runs.writer import locked
+from ..runs.files import locked, safe_name, staged, write_text
 
 # %% ../../nbs/20_reports/00_page.ipynb #6358f751
 _TEMPLATES = jinja2.Environment(autoescape=True, trim_blocks=True)
@@ -72,11 +71,9 @@ def section(
     quotes: Sequence[tuple[str, str]] = (),
 ) -> Section:
     """A section: `findings` in bold, then `text`, a figure, a table, and labelled `quotes`."""
-    html = (
-        None
-        if table is None
-        else table.to_html(index=False, border=0, na_rep="–", float_format=number, justify="right")
-    )
+    html = None
+    if table is not None:
+        html = table.to_html(index=False, border=0, na_rep="–", float_format=number, justify="right")
     image = {"image": _png(figure), "width": round(96 * figure.get_figwidth())} if figure else {}
     part = Section(_SECTION.render(title=title, text=text, table=html, findings=findings, quotes=quotes, **image))
     part.figures = {title: figure} if figure else {}

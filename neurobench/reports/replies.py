@@ -20,7 +20,10 @@ def replies(run: Run, count: int = 3) -> Section | None:
     """None unless the run finished training on conversations."""
     if run.status != "finished" or not (corpus := run.corpus()).layout.conversations:
         return None
-    tokenizer, control, model, quotes = run.tokenizer, chat_ids(run.tokenizer), run.shared(), []
+    tokenizer = run.tokenizer
+    control = chat_ids(tokenizer)
+    model = run.shared()
+    quotes = []
     held_out = corpus.tokens[corpus.layout.split - 1 :]
     for number, start in enumerate(np.flatnonzero(held_out == tokenizer.boundary)[:count], 1):
         ids = map(int, held_out[start:])

@@ -24,7 +24,8 @@ def summary(search: Search) -> Section:
 
 
 def winner(search: Search) -> Section:
-    defaults, best = search.defaults.flat(), search.best
+    defaults = search.defaults.flat()
+    best = search.best
     rows = [
         {"parameter": key, "stage": stage, "default": defaults[key], "winner": best.get(key, defaults[key])}
         | {"low": bounds.low, "high": bounds.high, "scale": "log" if bounds.log else "linear"}

@@ -16,8 +16,8 @@ from typing import Any
 from ..config.config import Config
 from ..errors import NeurobenchError
 from .code import Code
-from .files import digest, safe_name
-from .folder import RunFolder
+from .files import digest, holds, safe_name
+from .folder import RunFolder, earlier_path
 
 # %% ../../nbs/04_runs/03_identity.ipynb #51ccb6d5
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Identity:
     def facts(self) -> dict[str, Any]:
         """All but the code, by name."""
         cfg = self.config
-        with suppress(NeurobenchError):  # a stored run's bank may have other settings by now
+        with suppress(NeurobenchError):  # a stored run's layers may have other settings by now
             cfg = cfg.override({})  # fills in the defaults of settings that a stored run predates
         ignored = {key for key, role in cfg.roles().items() if key.startswith("data.") or not role.affects_result}
         settings = {key: value for key, value in cfg.flat().items() if key not in ignored}
@@ -52,10 +52,9 @@ class Identity:
         changes = differences(then.facts, self.facts)
         if then.data != self.data:
             changes += differences(then.config.data.flat(), self.config.data.flat())
-        same_model = not any(change.startswith(("model.", "synapse.", "moe.", "train.")) for change in changes)
-        code = (
-            then.code if same_model else replace(then.code, loaded=None, behaviour={})
-        )  # other settings explain themselves
+        code = then.code
+        if any(change.startswith(("model.", "synapse.", "moe.", "train.")) for change in changes):
+            code = replace(code, loaded=None, behaviour={})  # other settings explain other behaviour
         return changes + self.code.changes_since(code, any_release)
 
 
@@ -66,7 +65,7 @@ def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> list[str]:
 # %% ../../nbs/04_runs/03_identity.ipynb #dc615934
 def _why_not(identity: Identity, path: Path) -> list[str]:
     try:
-        if not (path / "config.json").exists():
+        if not holds(path, "run"):
             return ["its config.json is missing"] if any(path.glob("[!.]*")) else []
         if not (run := RunFolder(path)).provenance:
             return []
@@ -79,7 +78,7 @@ def find_run(folder: Path, label: str, identity: Identity) -> tuple[Path, str]:
     """Where in `folder` the run is, or is to be; and if another is passed over for a new one, why."""
     name, reasons = identity.name, list[str]()
     for path in sorted(folder.glob(f"*-{name}*"), key=lambda path: (len(path.name), path.name)):
-        earlier = path / "earlier" / f"{identity.config.train.steps}-steps"
+        earlier = earlier_path(path, identity.config.train.steps)
         place = earlier if earlier.exists() else path
         if not (reasons := _why_not(identity, place)):
             return place, ""

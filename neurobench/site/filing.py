@@ -15,9 +15,8 @@ from typing import Any
 
 from ..errors import NeurobenchError
 from ..markup import fenced, plain, table
-from ..runs.files import portable, safe_name, without_folders, write_text
+from ..runs.files import locked, portable, safe_name, without_folders, write_text
 from ..runs.folder import RunFolder
-from ..runs.writer import locked
 from .record import Record, command_for, cut_folders, folders_of, read_record, sets_parameters
 
 # %% ../../nbs/25_site/02_filing.ipynb #39939127

@@ -20,6 +20,7 @@ from neurobench.experiments.results_file import analyse, read_results
 from neurobench.experiments.workers import trials
 from neurobench.neurons.feedforward import ReLU2
 from neurobench.reports import neurons, outcome
+from neurobench.runs.files import read_rows
 from neurobench.trainer.learner import Learner
 
 
@@ -158,7 +159,7 @@ def test_matching_by_flops_and_by_time(tiny, tmp_path):
     same, deep = compare(tiny.override({"train.steps": 40}), arms, 1, tmp_path, match="flops").results.itertuples()
     assert deep.steps < same.steps == 40 and deep.flops == pytest.approx(same.flops, rel=0.05)
     same, deep = (timed := compare(tiny, arms, 1, tmp_path, match="time")).results.itertuples()
-    own, slower = (row["scores"]["tokens_per_second"] for row in trials.Journal(tmp_path / "trials.jsonl").rows[2:4])
+    own, slower = (row["scores"]["tokens_per_second"] for row in read_rows(tmp_path / "trials.jsonl")[2:4])
     assert (same.steps, deep.steps) == (12, max(1, round(12 * slower / own)))
     assert compare(tiny, arms, 1, tmp_path, match="time").results.equals(timed.results)
 

@@ -22,8 +22,8 @@ from neurobench.experiments.search.settings import READY, Parameter, stages
 from neurobench.experiments.settings import WorkerSettings
 from neurobench.experiments.workers import trials
 from neurobench.experiments.workers.pool import Pool, local_worker
-from neurobench.experiments.workers.trials import Journal
 from neurobench.experiments.workers.worker import Task
+from neurobench.runs.files import read_rows
 
 QUICK = nb.Config.load("quick", {"train.seed": 0, "train.device": "cpu"})
 STAGED = [SPACE, {"train.beta1": (0, 0.99)}]
@@ -44,7 +44,7 @@ def history(folder):
 
 
 def runs_in(folder):
-    return Journal(folder / "trials.jsonl").rows
+    return read_rows(folder / "trials.jsonl")
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +192,12 @@ def test_the_gate_stops_a_search_that_cannot_learn(tiny, tmp_path):
 
 def test_real_fitness_is_held_out_apart_from_the_final_test(tiny, tmp_path, monkeypatch):
     seen, fit = [], trials.fit
-    monkeypatch.setattr(trials, "fit", lambda *given: (seen.append((given[0].train, given[3])), fit(*given)))
+
+    def watched(cfg, path, **options):
+        seen.append((cfg.train, options["corpus"]))
+        return fit(cfg, path, **options)
+
+    monkeypatch.setattr(trials, "fit", watched)
     cfg = tiny.override({"train.steps": 16, "train.tensorboard": True})
     options = {"fitness": "composite", "extrapolate": 0.5, "population": 4, "evaluations": 5, "gate": False, "seeds": 2}
     search = tune(tmp_path, {"model.d_hidden": (4, 400, "log")}, None, cfg, **options)

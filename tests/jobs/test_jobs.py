@@ -14,6 +14,7 @@ import pytest
 from helpers import PLUGIN, ROOT, TINY, cli, words
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import parameter_cells
 
 import neurobench as nb
 from neurobench.config.config import parse_assignments
@@ -49,10 +50,11 @@ def refiled(name, parameters, folder):
     return job_of(command_for(name, _parameters(json.loads((folder / "done.ipynb").read_text())["cells"])))
 
 
-@pytest.mark.parametrize("name", ["train", "compare", "tune", "evaluate"])
+@pytest.mark.parametrize("name", parameter_cells.JOBS)
 def test_a_notebook_lists_every_parameter_of_its_job(name):
-    cells = json.loads((NOTEBOOKS / f"{name}.ipynb").read_text("utf-8"))["cells"]
-    assert _parameters(cells).keys() == job_class(name).model_fields.keys()
+    _, cell = parameter_cells.read(name)
+    assert cell.source == parameter_cells.parameter_cell(name), "run python tests/jobs/parameter_cells.py"
+    assert _parameters([cell]).keys() == job_class(name).model_fields.keys()
 
 
 def test_an_evaluation_that_recorded_its_full_path_and_fewer_options_may_be_repeated(finished, tmp_path):

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import neurobench as nb
 from neurobench.cli.app import app
 from neurobench.registry.names import banks
-from neurobench.runs.writer import locked
+from neurobench.runs.files import locked
 from neurobench.trainer.loop import create_run, run_folder
 
 

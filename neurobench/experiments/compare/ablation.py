@@ -16,11 +16,11 @@ from ...errors import NeurobenchError, suggest
 
 # %% ../../../nbs/17_experiments/07_compare/00_ablation.ipynb #e8bc66d2
 def _chosen(only: Sequence[str], table: Mapping[str, Mechanism]) -> list[str]:
+    short = {key: row.on if row.switch in PLAIN else key.partition(".")[2] for key, row in table.items()}
     chosen = []
     for name in only:
-        if not (found := [key for key in table if name in (key, key.partition(".")[2])]):
-            known = {key.rpartition(".")[2] for key in table}
-            raise NeurobenchError(f"no mechanism named {name!r}; {suggest(name, known)}")
+        if not (found := [key for key in table if name in (key, short[key])]):
+            raise NeurobenchError(f"no mechanism named {name!r}; {suggest(name, set(short.values()))}")
         chosen += found
     return [key for key in table if key in chosen or not only]
 
@@ -36,7 +36,8 @@ def _alone(cfg: Config, wanted: Mechanism | None, table: Mapping[str, Mechanism]
         if other.switch not in overrides and other.acts_in(arm):
             without = arm.override({other.switch: other.off})
             if not wanted or wanted.acts_in(without):
-                overrides, arm = overrides | {other.switch: other.off}, without
+                overrides[other.switch] = other.off
+                arm = without
     return _acting(overrides, arm)
 
 
@@ -53,13 +54,15 @@ class Matrix(dict[str, dict[str, Any]]):
 
 def ablation(cfg: Config, only: Sequence[str] = ()) -> Matrix:
     """The arms of the ablation matrix at the size of `cfg`: for every mechanism, or `only` for some."""
-    table, bio = mechanisms(own=True), cfg.override(BIO)
+    table = mechanisms(own=True)
+    bio = cfg.override(BIO)
     chosen = _chosen([only] if isinstance(only, str) else only, table)
     arms = Matrix(plain=_alone(cfg, None, table), bio=dict(BIO))
     arms.controls = {"bio": "plain"}
     for name in chosen:
         if (row := table[name]).acts_in(bio):
-            arms[f"bio - {name}"], arms.controls[f"bio - {name}"] = BIO | {row.switch: row.off}, "bio"
+            arms[f"bio - {name}"] = BIO | {row.switch: row.off}
+            arms.controls[f"bio - {name}"] = "bio"
     added = {f"plain + {name}": _alone(cfg, row, table) for name, row in table.items()}
     configs = {name: cfg.override(overrides) for name, overrides in ({"plain": arms["plain"]} | added).items()}
 
@@ -70,7 +73,8 @@ def ablation(cfg: Config, only: Sequence[str] = ()) -> Matrix:
         if label in added:
             add(label)
         arms.setdefault(label, _acting(added[arm] | off, control))
-        arms[arm], arms.controls[arm] = added[arm], label
+        arms[arm] = added[arm]
+        arms.controls[arm] = label
 
     for name in chosen:
         add(f"plain + {name}")

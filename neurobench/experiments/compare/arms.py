@@ -157,13 +157,9 @@ def evaluation_settings(evaluate: Any) -> dict[str, Any]:
 
 # %% ../../../nbs/17_experiments/07_compare/01_arms.ipynb #ee5603a4
 class CompareSettings(WorkerSettings):
-    arms: Any = setting(
-        "swiglu,memoryless,stateful,selective", "Names of banks or of attentions, overrides by arm name, or `ablation`"
-    )
+    arms: Any = setting("swiglu,memoryless,stateful,selective", "Layers' names, overrides by arm name, or `ablation`")
     seeds: Any = setting(3, "How many, counting up from `train.seed`, or a list")
-    metric: Any = setting(
-        "loss", "A score or a registered metric; of a list, the first gives the verdict", affects_result=False
-    )
+    metric: Any = setting("loss", "A score or your metric; of a list, the first decides", affects_result=False)
     baseline: str | None = setting(None, "The arm that the others are tested against; default: the first")
     match: Any = setting("parameters", "What is made equal: `parameters`, `flops`, `time`, or `false`")
     lrs: Any = setting(None, "Learning rates to sweep for each arm, or how many")

@@ -7,14 +7,14 @@ __all__ = ['Rows', 'compare']
 
 # %% ../../../nbs/17_experiments/07_compare/03_comparison.ipynb #04e652a6
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...config.config import FORMAT_VERSION, Config
+from ...config.config import Config
 from ...config.machine import machine
 from ...data.cache import prepare
 from ...data.corpus import Corpus
@@ -29,17 +29,23 @@ from neurobench.experiments.compare.fairness import (
     require_matched,
     sweep_rates,
 )
-from ..metrics import direction, metric_code
+from ..metrics import direction, metric_code, own_source
 from ..settings import seed_list
 from ..study import Study
 from ..workers.pool import rank, serve
 from ..workers.trials import SETTLED, Trials, own_score, trials_in
 from ..workers.worker import Outcome, Task
-from ...registry.names import Part, metrics
-from ...registry.plugins import saved_source
-from ...runs.files import digest, read_optional, read_versioned, write_json, write_text
+from ...registry.names import metrics
+from neurobench.runs.files import (
+    digest,
+    holds,
+    locked,
+    read_optional,
+    read_versioned,
+    write_text,
+    write_versioned,
+)
 from ...runs.folder import RunFolder
-from ...runs.writer import locked
 from ...trainer.run import Run
 
 # %% ../../../nbs/17_experiments/07_compare/03_comparison.ipynb #ada9f1c3
@@ -78,8 +84,7 @@ def _train_all(tasks: Mapping[tuple[str, int], Task], trials: Trials) -> tuple[R
 
 # %% ../../../nbs/17_experiments/07_compare/03_comparison.ipynb #540c0333
 def _score(cfg: Config, path: str, evaluation: Mapping[str, Any] | None = None, metric: str | None = None) -> Outcome:
-    run = Run(path)
-    found = own_score(run, metric) if metric else scores.evaluate(path, progress=False, **evaluation or {})
+    found = own_score(Run(path), metric) if metric else scores.evaluate(path, progress=False, **evaluation or {})
     return {"status": "finished", "scores": found}
 
 
@@ -97,17 +102,15 @@ def _score_all(runs: Rows, trained: Mapping[tuple[str, int], Task], trials: Tria
         row["scores"] = row.get("scores", {}) | outcome.get("scores", {})
 
 
-def _require_scored(names: Iterable[str], runs: Rows, folder: Path) -> None:
+def _require_score(name: str, runs: Rows, folder: Path) -> None:
     finished = [found | row.get("scores", {}) for row in runs if (found := RunFolder(folder / row["folder"]).scores)]
     known = {"seconds", "tokens_per_second"}.union(*finished)
-    for name in names:
-        if finished and name not in known:
-            advice = f"name one of {', '.join(sorted(filter(direction, known)))}, or add its part to evaluate"
-            raise NeurobenchError(f"metric: no run has a {name}; {advice}. The finished runs will be reused")
+    if finished and name not in known:
+        advice = f"name one of {', '.join(sorted(filter(direction, known)))}, or add its part to evaluate"
+        raise NeurobenchError(f"metric: no run has a {name}; {advice}. The finished runs will be reused")
 
 # %% ../../../nbs/17_experiments/07_compare/03_comparison.ipynb #65f1d8a5
-def _own_plugin(folder: Path, source: str | None) -> bool:
-    """Whether the study may write or remove the folder's `plugin.py`."""
+def _may_write_plugin(folder: Path, source: str | None) -> bool:
     path = folder / "plugin.py"
     text = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
     if text is None or digest(text) == read_optional(folder / "study.json").get("plugin"):
@@ -118,13 +121,13 @@ def _own_plugin(folder: Path, source: str | None) -> bool:
 
 
 def _write(folder: Path, record: dict[str, Any], source: str | None) -> None:
-    if _own_plugin(folder, source):
-        if source:
-            write_text(folder / "plugin.py", source)
-            record["plugin"] = digest(source)
-        else:
-            (folder / "plugin.py").unlink(missing_ok=True)
-    write_json(folder / "study.json", {"format_version": FORMAT_VERSION, **record})
+    may_write = _may_write_plugin(folder, source)
+    if may_write and source:
+        write_text(folder / "plugin.py", source)
+        record["plugin"] = digest(source)
+    elif may_write:
+        (folder / "plugin.py").unlink(missing_ok=True)
+    write_versioned(folder, "study", record)
 
 # %% ../../../nbs/17_experiments/07_compare/03_comparison.ipynb #30306525
 def compare(
@@ -145,18 +148,18 @@ def compare(
         settings = settings.model_copy(update={"workers": 0, "threads": torch.get_num_threads()})
     planned = settings.plan(cfg)
     match = match_list(settings.match)
-    own_metrics = [Part(metrics, name) for name in settings.directions if name in metrics]
-    source = saved_source([*(part for arm in planned.values() for part in arm.config.parts), *cfg.parts, *own_metrics])
+    configs = [arm.config for arm in planned.values()]
+    source = own_source([*configs, cfg], settings.directions)
     folder = machine().runs / "compare" if out is None else Path(out).expanduser()
-    if (path := folder / "study.json").exists() and read_versioned(path, "study")["format_version"] == 1:
+    if holds(folder, "study") and read_versioned(folder, "study")["format_version"] == 1:
         message = "training again, because neurobench 0.1.0 made the runs in %s; the default schedule and split differ"
         logging.getLogger("neurobench").warning(message, folder)
     if rank():
         serve()
         return Study.open(folder)
-    _own_plugin(folder, source)  # refuses now what would be refused at the end
+    _may_write_plugin(folder, source)  # refuses now what would be refused at the end
     corpus = prepare(cfg, progress=progress)
-    with trials_in(folder, [arm.config for arm in planned.values()], settings, progress) as trials:
+    with trials_in(folder, configs, settings, progress) as trials:
         planned = match_parameters(planned, corpus) if "parameters" in match else planned
         planned = match_flops(planned, corpus) if "flops" in match else planned
         planned = match_time(planned, corpus, trials) if "time" in match else planned
@@ -166,9 +169,11 @@ def compare(
         runs, failures = _train_all(tasks, trials)
         if evaluation := evaluation_settings(settings.evaluate):
             _score_all(runs, tasks, trials, evaluation=evaluation)
-        for part in own_metrics:
-            _score_all(runs, tasks, trials, metric=part.name)
-        _require_scored([name for name in settings.directions if name not in metrics], runs, folder)
+        for name in settings.directions:
+            if name in metrics:
+                _score_all(runs, tasks, trials, metric=name)
+            else:
+                _require_score(name, runs, folder)
         record = {"baseline": next(iter(planned)), "match": match, "metrics": settings.directions, "sweep": sweep}
         record |= {"design": described(planned, corpus), "runs": runs, "failures": failures}
         with locked(folder):

@@ -66,10 +66,15 @@ def _stretched(arm: Arm, factor: float) -> Arm:
 
 
 def match_flops(arms: Mapping[str, Arm], corpus: Corpus) -> dict[str, Arm]:
-    def cost(cfg: Config) -> float:
-        return step_flops(with_real_vocabulary(cfg, corpus))
-
-    return {name: _stretched(arm, cost(arm.reference) / cost(arm.config)) for name, arm in arms.items()}
+    matched = {}
+    for name, arm in arms.items():
+        try:
+            reference, own = (step_flops(with_real_vocabulary(cfg, corpus)) for cfg in (arm.reference, arm.config))
+        except Exception as error:  # counting runs a user's layer
+            cause = f"arm {name!r} fails when its operations are counted ({type(error).__name__}: {error})"
+            raise NeurobenchError(f"match=flops: {cause}; nb.check_bank and nb.check_attention say more") from error
+        matched[name] = _stretched(arm, reference / own)
+    return matched
 
 # %% ../../../nbs/17_experiments/07_compare/02_fairness.ipynb #f6f59a07
 def _pace_run(cfg: Config) -> Config:

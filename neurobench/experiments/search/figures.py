@@ -6,6 +6,7 @@
 __all__ = ['PLOTS', 'Log', 'plot_convergence', 'plot_parameters', 'plot_covariance', 'search_board']
 
 # %% ../../../nbs/17_experiments/08_search/04_figures.ipynb #d404d119
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,7 +28,8 @@ def _generation_axis(axes: Axes, count: int) -> None:
 
 def plot_convergence(search: Search, stage: str) -> Figure:
     generations = search.generations[stage]
-    found, (figure, (fitness, steps)) = pd.DataFrame(candidates_of(generations)), new_figure(2, (4, 3))
+    figure, (fitness, steps) = new_figure(2, (4, 3))
+    found = pd.DataFrame(candidates_of(generations))
     levels = found.level.astype(float)
     best = levels.groupby(found.generation).min().cummin().ffill()
     fitness.plot(found.generation, levels, ".", color=COLOURS[0], alpha=0.4, label="candidates")
@@ -48,18 +50,16 @@ def plot_convergence(search: Search, stage: str) -> Figure:
 
 # %% ../../../nbs/17_experiments/08_search/04_figures.ipynb #283581e4
 def plot_parameters(search: Search, stage: str) -> Figure:
-    generations, space, defaults = search.generations[stage], search.stages[stage], search.defaults.flat()
-    found, columns = candidates_of(generations), min(4, len(space))
-    rows = -(-len(space) // columns)
+    generations = search.generations[stage]
+    space = search.stages[stage]
+    defaults = search.defaults.flat()
+    found = search.history.groupby("stage").get_group(stage)
+    columns = min(4, len(space))
+    rows = math.ceil(len(space) / columns)
     figure = Figure((2.5 * columns, 1.9 * rows + 0.3), layout="constrained")
     for place, (key, bounds) in enumerate(space.items(), 1):
         axes = figure.add_subplot(rows, columns, place, yscale="log" if bounds.log else "linear")
-        axes.plot(
-            *zip(*((one["generation"], one["values"][key]) for one in found), strict=True),
-            ".",
-            alpha=0.3,
-            color=COLOURS[0],
-        )
+        axes.plot(found.generation, found[key], ".", alpha=0.3, color=COLOURS[0])
         axes.plot(range(1, len(generations) + 1), [row["mean"][key] for row in generations], "_-", color=COLOURS[1])
         if defaults[key] is not None:
             axes.axhline(defaults[key], color="0.4", linestyle=":")
@@ -72,8 +72,10 @@ def plot_parameters(search: Search, stage: str) -> Figure:
 
 # %% ../../../nbs/17_experiments/08_search/04_figures.ipynb #6866288f
 def plot_covariance(search: Search, stage: str) -> Figure:
-    keys, covariance = list(search.stages[stage]), np.array(search.generations[stage][-1]["covariance"])
-    spreads, (figure, (matrix, bars)) = np.sqrt(covariance.diagonal()), new_figure(2, (4.6, 2.4 + 0.2 * len(keys)))
+    keys = list(search.stages[stage])
+    covariance = np.array(search.generations[stage][-1]["covariance"])
+    spreads = np.sqrt(covariance.diagonal())
+    figure, (matrix, bars) = new_figure(2, (4.6, 2.4 + 0.2 * len(keys)))
     image = matrix.imshow(covariance / np.outer(spreads, spreads), cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
     matrix.set_xticks(range(len(keys)), [key.partition(".")[2] for key in keys], rotation=45, ha="right", fontsize=8)
     matrix.set_yticks(range(len(keys)), keys, fontsize=8)
@@ -100,10 +102,11 @@ def search_board(folder: Path, wanted: bool) -> Iterator[Log]:
     from torch.utils.tensorboard import SummaryWriter
 
     def log(generations: Sequence[Row], figures: Sequence[str]) -> None:
-        row, order = generations[-1], ranked(generations)
+        row = generations[-1]
         stage, step = row["stage"], row["generation"]
-        for name, value in ({"sigma": row["sigma"]} | ({"best": order[0]["level"]} if order else {})).items():
-            board.add_scalar(f"{stage}/{name}", value, step)
+        board.add_scalar(f"{stage}/sigma", row["sigma"], step)
+        if order := ranked(generations):
+            board.add_scalar(f"{stage}/best", order[0]["level"], step)
         for key, value in row["mean"].items():
             board.add_scalar(f"{stage}/mean/{key}", value, step)
             board.add_histogram(f"{stage}/{key}", np.array([one["values"][key] for one in row["candidates"]]), step)

@@ -16,9 +16,7 @@ from ...config.config import Config
 from .settings import Parameter
 from ..statistics.significance import describe, paired_differences
 from ..statistics.tables import csv_text
-from ..workers.trials import Journal
-from ...runs.files import read_optional, read_versioned, without_folders, write_text
-from ...runs.writer import locked
+from ...runs.files import locked, read_optional, read_rows, read_versioned, without_folders, write_text
 
 # %% ../../../nbs/17_experiments/08_search/02_history.ipynb #23c3547e
 Row = Mapping[str, Any]
@@ -44,7 +42,7 @@ def ranked(generations: Sequence[Row]) -> list[dict[str, Any]]:
 class Search:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.record = read_versioned(self.path / "search.json", "search")
+        self.record = read_versioned(self.path, "search")
         self.first_format = self.record.get("first_format", 1)
         self.defaults = Config.stored({"format_version": self.record["format_version"]} | self.record["config"])
         self.stages = {
@@ -56,7 +54,7 @@ class Search:
     def generations(self) -> dict[str, list[Row]]:
         """The rows of `progress.jsonl`, for each stage that has begun."""
         by_stage: dict[str, list[Row]] = {}
-        for row in Journal(self.path / "progress.jsonl").rows:
+        for row in read_rows(self.path / "progress.jsonl"):
             by_stage.setdefault(row["stage"], []).append(row)
         return by_stage
 

@@ -31,7 +31,8 @@ def composite(scores: Mapping[str, float]) -> float:
 
 # %% ../../../nbs/17_experiments/08_search/01_objective.ipynb #5be7c9f8
 def shortened(cfg: Config, share: float) -> Config:
-    steps, train = round(cfg.train.steps * share), cfg.train
+    train = cfg.train
+    steps = round(train.steps * share)
     if steps < 8:
         raise NeurobenchError(f"extrapolate: {share:g} of {train.steps} steps is under the 8 that a curve needs")
     whole = {"schedule": train.schedule, "decay_steps": train.decay_steps}
@@ -105,15 +106,14 @@ def _over_seeds(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 # %% ../../../nbs/17_experiments/08_search/01_objective.ipynb #c883fc5d
 def _learning(runs: Sequence[Mapping[str, Any]], corpus: Corpus) -> dict[str, Any]:
-    losses, layout = [run["loss"] for run in runs], corpus.layout
+    layout = corpus.layout
     chance = layout.only_recalls and layout.recall_chance or math.log(corpus.tokenizer.vocab_size)
-    loss, margin = statistics.fmean(losses), max(0.01 * chance, 3 * statistics.stdev(losses))
-    found = {"loss": loss, "chance": chance}
-    if loss < chance - margin:
-        return found
-    return found | {
-        "problem": f"the defaults do not learn (loss {loss:.3f}; a guess costs {chance:.3f}); train for longer"
-    }
+    losses = [run["loss"] for run in runs]
+    loss = statistics.fmean(losses)
+    found: dict[str, Any] = {"loss": loss, "chance": chance}
+    if loss >= chance - max(0.01 * chance, 3 * statistics.stdev(losses)):
+        found["problem"] = f"the defaults do not learn (loss {loss:.3f}; a guess costs {chance:.3f}); train for longer"
+    return found
 
 # %% ../../../nbs/17_experiments/08_search/01_objective.ipynb #dfdb454f
 def _effect(ends: Sequence[Mapping[str, Any]], reference: float, noise: float) -> dict[str, Any]:
@@ -123,7 +123,8 @@ def _effect(ends: Sequence[Mapping[str, Any]], reference: float, noise: float) -
         verdict = next(f"{run['status']} at a bound" for run in ends if run["fitness"] is None)
     else:
         verdict = "no effect" if effect <= 1e-6 * abs(reference) else "within noise" if effect < noise else "acts"
-    return {"at_low": changes[0], "at_high": changes[1], "effect": effect, "verdict": verdict}
+    at_low, at_high = changes
+    return {"at_low": at_low, "at_high": at_high, "effect": effect, "verdict": verdict}
 
 
 def sanity_gate(objective: Objective, space: Space, seeds: Sequence[int]) -> dict[str, Any]:

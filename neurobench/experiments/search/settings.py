@@ -104,13 +104,13 @@ def _range(key: str, given: Any) -> tuple[float, float, bool]:
         bounds = [bounds.get("low"), bounds.get("high"), bounds.get("log", False)]
     try:
         low, high, *scale = bounds
-        low, high, log = float(low), float(high), {(): False, (False,): False, (True,): True, ("log",): True}[*scale,]
+        low, high = float(low), float(high)
+        log = {(): False, (False,): False, (True,): True, ("log",): True}[tuple(scale)]
     except (TypeError, ValueError, KeyError):
         raise NeurobenchError(f'{key}: a range is (low, high) or (low, high, "log"), not {given!r}') from None
     if not (0 if log else -math.inf) < low < high < math.inf:
-        raise NeurobenchError(
-            f"{key}: the range {low:g} to {high:g} must rise{', and be above 0 for a log scale' * log}"
-        )
+        rule = "rise, and be above 0 for a log scale" if log else "rise"
+        raise NeurobenchError(f"{key}: the range {low:g} to {high:g} must {rule}")
     return low, high, log
 
 
@@ -163,8 +163,8 @@ def stages(cfg: Config, space: Any = None) -> dict[str, Space]:
     if idle := ", ".join(name for name, ranges in named.items() if not ranges):
         needs = "synapses need model.attention=synaptic or model.bank=hebbian, and experts model.bank=moe"
         if not any(named.values()):
-            raise NeurobenchError(f"space: nothing in {idle} can act in this model; {needs}")
-        logging.getLogger("neurobench").warning("left out %s, of which nothing can act in this model", idle)
+            raise NeurobenchError(f"space: nothing in {idle} has an effect in this model; {needs}")
+        logging.getLogger("neurobench").warning("left out %s, of which nothing has an effect in this model", idle)
     return {
         name: {key: _parameter(cfg, key, bounds) for key, bounds in ranges.items()}
         for name, ranges in named.items()

@@ -12,10 +12,10 @@ import math
 import statistics
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +25,32 @@ from ...config.sections import NEWER_THAN_FORMAT_1
 from ...data.cache import prepare
 from ...data.corpus import Corpus
 from ...errors import NeurobenchError
-from ..metrics import metric_code
+from ..metrics import metric_code, own_source
 from .figures import Log, search_board
-from .history import Row, Search, ranked
+from .history import Search, ranked
 from .objective import Objective, Values, sanity_gate, shortened
 from .settings import SearchSettings, Space
-from .stage import Budget, Stage, run_stage, share
-from ..settings import seed_list, tuning_seed
+from .stage import Budget, Stage, share
+from ..settings import deciding, seed_list, tuning_seed
 from ..statistics.validity import why_overfitted
 from ..workers.pool import rank, serve
-from ..workers.trials import Journal, trials_in
+from ..workers.trials import trials_in
 from ..workers.worker import Task, perform
-from ...registry.names import Part, metrics
-from ...registry.plugins import saved_source
+from ...registry.names import metrics
 from ...runs.code import Code, release, statements
-from ...runs.files import digest, read_optional, write_json, write_text
+from neurobench.runs.files import (
+    append_row,
+    digest,
+    holds,
+    locked,
+    read_optional,
+    write_json,
+    write_text,
+    write_versioned,
+)
 from ...runs.folder import origin_of
 from ...runs.identity import Identity, differences
-from ...runs.writer import locked, same_source
+from ...runs.writer import same_source
 from ...trainer.behaviour import code_of
 from ...trainer.loggers import extra_loggers
 from ...trainer.run import Run
@@ -80,13 +88,11 @@ def _described(
 
 def _identity(record: Mapping[str, Any]) -> tuple[Identity, dict[str, Any]]:
     """The identity of a search's defaults, and what else decides its course."""
-    sources, roles = record["sources"], SearchSettings.roles()
+    sources = record["sources"]
     cfg = Config.stored({"format_version": record["format_version"]} | record["config"])
     known = record.get("code")
     code = Code(**known) if known else Code(release(), None, {})
-    options = {
-        key: value for key, value in SearchSettings(**record["options"]).flat().items() if roles[key].affects_result
-    }
+    options = deciding(SearchSettings(**record["options"]))
     order = [[name, *space.items()] for name, space in record["stages"].items()]
     own = {"the space": digest(order)[:8], "the objective's source": sources.get("objective", "")[:8]}
     return Identity(cfg, sources["data"], sources["parent"], code), options | own
@@ -123,9 +129,11 @@ def _require_same_losses(search: Search, corpus: Corpus) -> None:
 def _claim(folder: Path, record: Mapping[str, Any], scorer: Corpus | Fitness) -> str:
     """Make `folder` this search's, and return the digest by which it is known."""
     objective = None if isinstance(scorer, Corpus) else scorer
-    name, stored = _name(record), Search(folder) if (folder / "search.json").exists() else None
+    name = _name(record)
+    stored = Search(folder) if holds(folder, "search") else None
     if stored and (stored.generations or stored.result):
-        (identity, course), (then, its_course) = _identity(record), _identity(stored.record)
+        identity, course = _identity(record)
+        then, its_course = _identity(stored.record)
         changes = identity.changes_since(then, any_release=True) + differences(its_course, course)
         if then.code.loaded is None and not same_source(stored.record["sources"]["bank"], identity.config):
             changes.append("the bank's source was edited")
@@ -140,7 +148,7 @@ def _claim(folder: Path, record: Mapping[str, Any], scorer: Corpus | Fitness) ->
         (folder / "gate.json").unlink(missing_ok=True)
         if objective:  # nothing says whether it has changed since
             (folder / "trials.jsonl").unlink(missing_ok=True)
-    write_json(folder / "search.json", {**record, "digest": name})
+    write_versioned(folder, "search", {**record, "digest": name})
     return name
 
 # %% ../../../nbs/17_experiments/08_search/05_tuning.ipynb #538ea383
@@ -174,26 +182,30 @@ class _Course:
         write_json(self.folder / "winners.json", winners)
         return winners[stage.name]
 
-    def _record(self, stage: Stage, journal: Journal, clock: dict[str, float], row: Row, spent: float) -> None:
-        (self.folder / "result.json").unlink(missing_ok=True)
-        journal.append(row)
-        clock[stage.name] = spent
-        write_json(self.folder / "clock.json", clock)
-        for best in ranked(stage.generations)[:1]:
-            self._publish({**stage.fixed, **best["values"]})
-        self.log(stage.generations, ["covariance"])
+    def _run(self, stage: Stage, budget: Budget, clock: dict[str, float]) -> None:
+        """Take `stage` as far as it may go. `clock` has the seconds that each stage has used."""
+        while not stage.gave_up and budget.allows_another(stage, clock.get(stage.name, 0)):
+            started = time.perf_counter()
+            row = stage.advance()
+            clock[stage.name] = clock.get(stage.name, 0) + time.perf_counter() - started
+            (self.folder / "result.json").unlink(missing_ok=True)
+            append_row(self.folder / "progress.jsonl", row)
+            write_json(self.folder / "clock.json", clock)
+            if order := ranked(stage.generations):
+                self._publish({**stage.fixed, **order[0]["values"]})
+            self.log(stage.generations, ["covariance"])
 
     def evolve(self) -> list[dict[str, Any]]:
         """Run the stages, and say how each ended and what had won by then."""
-        options, past, ended = self.objective.options, Search(self.folder).generations, list[dict[str, Any]]()
-        journal, clock = Journal(self.folder / "progress.jsonl"), read_optional(self.folder / "clock.json")
+        options = self.objective.options
+        past = Search(self.folder).generations
+        clock = read_optional(self.folder / "clock.json")
         left = Budget(options.most_runs, 60 * (options.minutes or math.inf))
+        ended: list[dict[str, Any]] = []
         for number, (name, space) in enumerate(self.spaces.items(), 1):
             stage = Stage(name, number, space, ended[-1]["best"] if ended else {}, self.objective, past.get(name, []))
-            budget = share(left, list(self.spaces.values())[number - 1 :], options)
-            record = partial(self._record, stage, journal, clock)
             if number >= len(past):
-                run_stage(stage, budget, clock.get(name, 0), record)
+                self._run(stage, share(left, list(self.spaces.values())[number - 1 :], options), clock)
             reason = "stagnation" if stage.gave_up else "budget"
             runs = len(stage.generations) * options.generation_runs(space)
             left = Budget(left.runs - runs, left.seconds - clock.get(name, 0))
@@ -205,7 +217,8 @@ class _Course:
 
     def test(self, best: Values) -> list[dict[str, Any]]:
         """Train the defaults and the winner in full, on seeds and held-out text that took no part in the search."""
-        arms, seeds = {"defaults": {}, "winner": best}, seed_list(self.objective.cfg, self.objective.options.seeds)
+        arms = {"defaults": {}, "winner": best}
+        seeds = seed_list(self.objective.cfg, self.objective.options.seeds)
         pairs = [(arm, seed) for seed in seeds for arm in arms]
         runs = self.objective.runs([(arms[arm], seed) for arm, seed in pairs], "final test", final=True)
         rows = [{"arm": arm, "seed": seed, **run} for (arm, seed), run in zip(pairs, runs, strict=True)]
@@ -252,13 +265,9 @@ def tune(
     if rank():
         serve()
         return Search(folder)
-    others = folder.is_file() or any(file.suffix != ".ipynb" for file in folder.glob("[!.]*"))
-    if others and not (folder / "search.json").exists():
-        raise NeurobenchError(f"{folder}: is not empty and holds no search; choose another folder")
-    with locked(folder):
+    with locked(folder, claim_for="search"):
         name = _claim(folder, record, scorer)
-        own_metric = [Part(metrics, settings.fitness)] if settings.fitness in metrics else []
-        if source := saved_source([*cfg.parts, *own_metric]):
+        if source := own_source([cfg], [settings.fitness]):
             write_text(folder / "plugin.py", source)
         with trials_in(folder, [cfg], settings, progress) as trials, search_board(folder, cfg.train.tensorboard) as log:
             course = _Course(folder, Objective(cfg, settings, trials, name, scorer), spaces, log)

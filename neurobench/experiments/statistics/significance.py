@@ -27,7 +27,8 @@ ALPHA = 0.05
 def mean_interval(samples: ArrayLike) -> tuple[Any, Any, Any]:
     """The mean over the first axis, and the ends of its 95% t interval, which one sample does not have."""
     values = np.asarray(samples, dtype=float)
-    mean, count = values.mean(0), len(values)
+    mean = values.mean(0)
+    count = len(values)
     reach = stats.t.ppf(1 - ALPHA / 2, count - 1) * stats.sem(values) if count > 1 else math.nan
     return mean, mean - reach, mean + reach
 
@@ -44,9 +45,10 @@ def paired_test(differences: Sequence[float] | pd.Series) -> dict[str, float]:
     mean, low, high = mean_interval(values)
     test = stats.ttest_1samp(values, 0)
     batch = max(1, 2**18 // len(values))  # resamples at a time, which keeps memory flat
-    resampled = stats.bootstrap([values], np.mean, batch=batch, method="percentile", rng=0).confidence_interval
-    figures = [mean, low, high, test.statistic, test.pvalue, stats.wilcoxon(values).pvalue, *resampled]
-    return result | dict(zip(_STATISTICS, [*figures, mean / values.std(ddof=1)], strict=True))
+    bootstrap = stats.bootstrap([values], np.mean, batch=batch, method="percentile", rng=0).confidence_interval
+    result |= {"difference": mean, "low": low, "high": high, "t": test.statistic, "p": test.pvalue}
+    result |= {"bootstrap_low": bootstrap.low, "bootstrap_high": bootstrap.high}
+    return result | {"wilcoxon_p": stats.wilcoxon(values).pvalue, "effect_size": mean / values.std(ddof=1)}
 
 # %% ../../../nbs/17_experiments/02_statistics/00_significance.ipynb #9b40ffd0
 MOST_SEEDS, POWER = 10_000, 0.8
@@ -69,7 +71,7 @@ def _judged(table: pd.DataFrame) -> pd.DataFrame:
     """`table` with the verdicts of its rows as one family of tests."""
     table = table.assign(p_holm=multipletests(table.p.fillna(1), method="holm")[1] if len(table) else [])
     moved = np.where(table.difference < 0, "lower", "higher")
-    cases: list[tuple[Any, Any]] = [
+    cases: list[tuple[Any, Any]] = [  # the first that holds gives the verdict
         (table.withheld != "", "withheld"),
         (table.diverged > 0, "diverged"),
         (table.p_holm >= ALPHA, "inconclusive"),
@@ -125,7 +127,8 @@ def number(value: float, sign: str = "") -> str:
 
 def describe(row: Any) -> str:
     """A row of `paired_differences` as a sentence."""
-    pair, change = f"{row.arm} against {row.control}", f"{row.metric} {number(row.difference, '+')}"
+    pair = f"{row.arm} against {row.control}"
+    change = f"{row.metric} {number(row.difference, '+')}"
     if row.verdict == "diverged":
         return f"{pair}: no verdict, because {row.diverged} of their runs diverged or have no {row.metric}."
     if row.verdict == "withheld":

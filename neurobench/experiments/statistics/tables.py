@@ -6,10 +6,9 @@
 __all__ = ['paper_table', 'csv_text', 'markdown', 'latex']
 
 # %% ../../../nbs/17_experiments/02_statistics/03_tables.ipynb #2e4a8257
-import re
-
 import pandas as pd
 
+from ... import markup
 from .significance import mean_interval, number
 
 # %% ../../../nbs/17_experiments/02_statistics/03_tables.ipynb #136b506f
@@ -59,12 +58,7 @@ def csv_text(table: pd.DataFrame) -> str:
 
 
 def markdown(table: pd.DataFrame) -> str:
-    """A table of text as Markdown."""
-
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[])", r"\\\1", " ".join(text.split()))
-
-    return table.map(escaped).rename(columns=escaped).to_markdown(index=False, disable_numparse=True) + "\n"
+    return markup.table((dict(row) for _, row in table.iterrows()), escape=markup.backslashed) + "\n"
 
 # %% ../../../nbs/17_experiments/02_statistics/03_tables.ipynb #9ed01abc
 _SYMBOLS = {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}

@@ -19,7 +19,8 @@ def turning_point(rows: Sequence[Mapping[str, float]]) -> Mapping[str, float] | 
     points = [row for row in rows if "val_loss" in row]
     if not points:
         return None
-    best, last = min(points, key=lambda row: row["val_loss"]), points[-1]
+    best = min(points, key=lambda row: row["val_loss"])
+    last = points[-1]
     rose = last["val_loss"] - best["val_loss"] > max(0.02, 0.01 * best["val_loss"])
     return best if rose and last["loss"] < min(best["loss"], best["val_loss"]) else None
 

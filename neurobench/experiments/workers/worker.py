@@ -25,10 +25,9 @@ from typing import Any
 
 from ...config.config import Config
 from ...errors import NeurobenchError
-from ..metrics import metric_code
+from ..metrics import metric_code, own_source
 from ...registry.loaded import changed_names
-from ...registry.names import Part, metrics
-from ...registry.plugins import run_source, saved_source
+from ...registry.plugins import run_source
 from ...runs.code import Code
 from ...runs.files import digest
 
@@ -46,12 +45,12 @@ class Task:
     measured_on: Config | None = None  # if not on `config` itself
 
     def message(self) -> dict[str, Any]:
-        own = [Part(metrics, metric)] if (metric := self.arguments.get("metric")) else []
+        metric = self.arguments.get("metric")
         return {
             "function": f"{self.function.__module__}:{self.function.__qualname__}",
             "config": self.config.record(),
-            "plugin": saved_source([*self.config.parts, *own]),
-            "metrics": {part.name: metric_code(part.name) for part in own},
+            "plugin": own_source([self.config], [metric]),
+            "metrics": {metric: metric_code(metric)} if metric else {},
             "arguments": self.arguments,
             "expected": self.code and {"code": asdict(self.code), "on": (self.measured_on or self.config).record()},
         }
@@ -74,7 +73,7 @@ def perform(task: Task) -> Outcome:
         if not isinstance(outcome, dict):
             finished = {"status": "finished", "scores": {"fitness": float(outcome)}}
             outcome = finished if math.isfinite(outcome) else {"status": "diverged"}
-    except Exception as error:  # a user's bank may raise anything
+    except Exception as error:  # a user's layer may raise anything
         outcome = _failure(error)
     return outcome | {"seconds": time.perf_counter() - started}
 
