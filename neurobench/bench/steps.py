@@ -28,7 +28,8 @@ from ..registry.names import attentions, banks
 from ..trainer.devices import DTYPES, has_bfloat16, pick_precision, reusing_memory
 from ..trainer.gradients import step_inputs
 from ..trainer.learner import Learner
-from ..trainer.pace import peak_flops, peak_memory
+from ..trainer.memory import peak_memory
+from ..trainer.pace import peak_flops
 from ..trainer.world import World
 
 # %% ../../nbs/24_bench/02_steps.ipynb #50198721

@@ -72,14 +72,17 @@ class TrainingBatches:
     """`batches[i]` is the `i`th micro-batch of a run."""
 
     def __init__(self, corpus: Corpus, cfg: Config) -> None:
-        self.corpus, self.cfg, context = corpus, cfg, cfg.model.context
+        self.corpus, self.cfg = corpus, cfg
+        context = cfg.model.context
         last = corpus.layout.split - 1 - context  # the last start whose targets are all training tokens
         aligned = corpus.layout.aligned and not cfg.train.carry_state
         starts = tile(corpus, 0, last + context, context, aligned)
-        self.starts, self.last, self.shifts = starts[starts <= last], last, 1 if aligned else context
+        self.starts, self.last = starts[starts <= last], last
+        self.shifts = 1 if aligned else context  # an epoch moves all starts on by less than this
         self.ends = None  # of the rows, if they may be short
         if aligned and corpus.layout.separate:
-            self.starts, self.ends, self.last = starts[:-1], starts[1:], starts[-2]
+            self.starts, self.ends = starts[:-1], starts[1:]
+            self.last = self.starts[-1]
             if cut := np.sum(corpus.tokens[self.starts] != corpus.tokenizer.boundary):
                 message = "%d of %d rows begin within a conversation, without its start; raise model.context (%d)"
                 logging.getLogger("neurobench").warning(message, cut, len(self.starts), context)
@@ -104,10 +107,10 @@ class TrainingBatches:
 # %% ../../nbs/12_data/13_batches.ipynb #7d21385e
 def held_out_sequences(corpus: Corpus, cfg: Config, max_tokens: int | None = None) -> NDArray[np.int64]:
     """The start and length of each sequence of each stretch: (stretches, sequences, 2). Padding has length 0."""
-    context, carried = row_length(corpus, cfg), cfg.train.carry_state
-    edges = tile(
-        corpus, corpus.layout.split - 1, len(corpus.tokens) - 1, context, corpus.layout.aligned and not carried
-    )
+    context = row_length(corpus, cfg)
+    carried = cfg.train.carry_state
+    aligned = corpus.layout.aligned and not carried
+    edges = tile(corpus, corpus.layout.split - 1, len(corpus.tokens) - 1, context, aligned)
     each = min(max(32, 4 * cfg.model.window // context), len(edges) - 1) if carried else 1
     edges = np.pad(edges, (0, -(len(edges) - 1) % each), "edge")
     stretches = np.stack([edges[:-1], np.diff(edges)], 1).reshape(-1, each, 2)
@@ -119,7 +122,8 @@ def held_out_sequences(corpus: Corpus, cfg: Config, max_tokens: int | None = Non
 
 def held_out_batches(corpus: Corpus, cfg: Config, max_tokens: int | None = None) -> Iterator[Batch]:
     """The held-out part, or about `max_tokens` of it. The last batches may have fewer rows."""
-    stretches, rows = held_out_sequences(corpus, cfg, max_tokens), cfg.train.batch_size
+    stretches = held_out_sequences(corpus, cfg, max_tokens)
+    rows = cfg.train.batch_size
     for first in range(0, len(stretches), rows):
         for place, sequences in enumerate(stretches[first : first + rows].swapaxes(0, 1)):
             batch = cut_batch(corpus, cfg, starts=sequences[:, 0], lengths=sequences[:, 1])

@@ -23,10 +23,9 @@ from ..config.machine import machine
 from ..config.sections import ALL_HELD_OUT, NEWER_THAN_FORMAT_1
 from .conversations import chat_ids, encode_conversations
 from .corpus import Corpus, add_digests
-from .folders import local_files
 from .messages import is_conversation
 from .overlap import Learned, learned_from, read_learned, redrawn, unlearned, write_learned, write_plan
-from .sources import Source, open_source
+from .sources import Source, local_files, open_source
 from .tasks import CorpusWriter, own_recipe
 from .text import encode_text
 from .tokenizer import Tokenizer, tokenizer_file
@@ -58,8 +57,8 @@ def _encode(opened: Callable[[], Source], cfg: Config, legacy: bool, progress: b
 def recipe(cfg: Config, progress: bool = True, legacy: bool = False) -> tuple[str, Callable[[Path], None]]:
     """The name of the config's corpus in the cache, and the function that builds it in a folder."""
     data = cfg.data
-    key = {name: value for name, value in cfg.flat().items() if name.startswith("data.")}
-    key = {name: value for name, value in key.items() if name not in NEWER_THAN_FORMAT_1}
+    settings = cfg.flat()
+    key = {name: settings[name] for name in settings if name.startswith("data.") and name not in NEWER_THAN_FORMAT_1}
     key |= {"data.split": data.split} if data.split else {}  # `val_source` counts by its content
     if path := tokenizer_file(data.tokenizer, progress):
         key["data.tokenizer"] = file_digest(path)
@@ -211,9 +210,10 @@ def require_whole_documents(corpus: Corpus, cfg: Config) -> None:
 
 
 def _require_fit(corpus: Corpus, cfg: Config, for_training: bool) -> None:
-    layout, context, source = corpus.layout, cfg.model.context, cfg.data.source
-    training, held_out = layout.split - 1, max(0, len(corpus.tokens) - layout.split)
-    whole_documents = layout.separate and not cfg.train.carry_state
+    context, source = cfg.model.context, cfg.data.source
+    training = corpus.layout.split - 1
+    held_out = max(0, len(corpus.tokens) - corpus.layout.split)
+    whole_documents = corpus.layout.separate and not cfg.train.carry_state
     if whole_documents and for_training and not training:
         raise NeurobenchError(f"data.source: {source} has no conversation besides those held out")
     if for_training:
@@ -250,9 +250,8 @@ def _at_revision(settings: dict[str, Any], revision: str, progress: bool) -> Cor
     with suppress(NeurobenchError):
         if (corpus := _cached(recipe(Config.stored(settings), progress)[0])).layout.revision == revision:
             return corpus
-    return _cached(
-        *recipe(Config.stored(settings | {"data.revision": settings.get("data.revision") or revision}), progress)
-    )
+    pinned = settings | {"data.revision": settings.get("data.revision") or revision}
+    return _cached(*recipe(Config.stored(pinned), progress))
 
 
 def prepare(
@@ -260,18 +259,19 @@ def prepare(
 ) -> Corpus:
     """The corpus of `cfg`, built if the cache does not have it whole; `out` is the run's folder, if it has one."""
     require_registered(cfg, out)
-    origin, start, data = origin_of(cfg, out), _last_start(out), cfg.data
+    data = cfg.data
+    origin = origin_of(cfg, out)
+    start = _last_start(out)
     legacy = legacy or (is_legacy(start["corpus"]) if start else _has_parents_split(cfg, origin))
     legacy = legacy and not (data.split or data.val_source)
     if not start:
         _require_unambiguous(data.source)
     read = cfg.flat() | ({"train.init_from": None, "data.tokenizer": str(origin.tokenizer)} if origin else {})
     read["model.vocab_size"] = _aim(cfg, out)
-    corpus = (
-        _cached(*recipe(Config.stored(read), progress, legacy))
-        if not start.get("revision")
-        else _at_revision(read, start["revision"], progress)
-    )
+    if start.get("revision"):
+        corpus = _at_revision(read, start["revision"], progress)
+    else:
+        corpus = _cached(*recipe(Config.stored(read), progress, legacy))
     if origin and not corpus.tokenizer.extends(Tokenizer.load(origin.tokenizer)):
         raise NeurobenchError(f"train.init_from: the parent's tokens are not those of data.source={data.source}")
     _require_fit(corpus, cfg, for_training)

@@ -50,7 +50,8 @@ def framed(
 def _count(conversations: Iterable[Conversation], limit: int | None) -> int:
     count = size = 0
     for messages, _ in conversations:
-        count, size = count + 1, size + 1 + sum(len(message.content.encode()) + 2 for message in messages)
+        count += 1
+        size += 1 + sum(len(message.content.encode()) + 2 for message in messages)
         if limit and size >= limit:
             break
     return count
@@ -98,14 +99,15 @@ def encode_conversations(
         return (message.content for messages, _ in parts()[0] for message in messages)
 
     tokenizer = make_tokenizer(data.tokenizer, texts(), cfg.model.vocab_size).extended(CHAT_TOKENS.values(), texts())
-    starts, lossless, marks = array("q", [0]), True, folder / "counted.bin"
+    starts = array("q", [0])
+    marks = folder / "counted.bin"
+    lossless = True
     rooms = [(1 - data.val_fraction) * cap if two_sides else cap, cap]
     with (folder / "tokens.bin").open("wb") as tokens, marks.open("wb") as counted:
         for held, (part, room) in enumerate(zip(parts(), rooms, strict=True)):
             first = len(starts) - 1
-            for ids, written, conversation in tqdm(
-                _encoded(part, tokenizer), "tokenizing", leave=False, delay=2, disable=not progress
-            ):
+            encoded = tqdm(_encoded(part, tokenizer), "tokenizing", leave=False, delay=2, disable=not progress)
+            for ids, written, conversation in encoded:
                 tokens.write(np.array(ids, token_dtype(tokenizer)).tobytes())
                 counted.write((np.array(written, np.int8) - 1).tobytes())
                 starts.append(starts[-1] + len(ids))
@@ -116,14 +118,10 @@ def encode_conversations(
         raise NeurobenchError(f"data.source: every reply in {data.source} has a weight of 0")
     if not two_sides:
         first = before_the_end(len(starts) - 1)
-        if (
-            count > 1
-            and not (legacy or data.all_held_out)
-            and len(list(islice(without_copies(of(source.training)), 2))) == 1
-        ):
-            logging.getLogger("neurobench").warning(
-                "%s has one conversation, so what is held out is a copy", data.source
-            )
+        distinct = islice(without_copies(of(source.training)), 2)
+        if count > 1 and not (legacy or data.all_held_out) and len(list(distinct)) == 1:
+            message = "%s has one conversation, so what is held out is a copy"
+            logging.getLogger("neurobench").warning(message, data.source)
     layout = Layout(
         starts[first] + 1,
         aligned=True,

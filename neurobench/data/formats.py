@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Record', 'CONVERSATION_COLUMNS', 'DECOMPRESSORS', 'READERS', 'LEGACY_READERS', 'Piece', 'pieces', 'find_column',
            'require_unicode', 'document', 'needed_columns', 'text_pieces', 'json_lines', 'csv_header', 'csv_cells',
-           'format_of', 'read_records', 'read_file']
+           'format_of', 'read_records']
 
 # %% ../../nbs/12_data/00_formats.ipynb #19f4947b
 import bz2
@@ -18,7 +18,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count, groupby, islice
+from itertools import chain, count, groupby, islice, repeat
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -163,9 +163,10 @@ def _numbered(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 def _read_text(path: Path, data: DataConfig, legacy: bool = False) -> Iterator[Record]:
     with _open_text(path, data) as file:
-        blocks, where = _without_nul(iter(partial(file.read, _PIECE if legacy else _BLOCK), "")), str(path)
-        for _, parts in groupby(((0, block) for block in blocks) if legacy else _numbered(blocks), itemgetter(0)):
-            yield from ((where, piece) for piece in pieces(text for _, text in parts))
+        blocks = _without_nul(iter(partial(file.read, _PIECE if legacy else _BLOCK), ""))
+        numbered = ((0, block) for block in blocks) if legacy else _numbered(blocks)
+        for _, parts in groupby(numbered, itemgetter(0)):
+            yield from zip(repeat(str(path)), pieces(text for _, text in parts))
 
 # %% ../../nbs/12_data/00_formats.ipynb #b23c5029
 _BEFORE_ITEM = re.compile(r"\s*,?\s*")
@@ -185,7 +186,8 @@ def json_lines(lines: Iterable[str], name: str) -> Iterator[Record]:
 def _json_array(file: TextIO, name: str) -> Iterator[Record]:
     """The items of the array that the file holds."""
     held = file.read(1 << 16).lstrip()
-    at, decoder = 1, json.JSONDecoder()
+    decoder = json.JSONDecoder()
+    at = 1
     for number in count(1):
         while True:
             start = _BEFORE_ITEM.match(held, at).end()  # type: ignore[union-attr]
@@ -207,12 +209,13 @@ def _json_array(file: TextIO, name: str) -> Iterator[Record]:
 def _read_json(path: Path, data: DataConfig) -> Iterator[Record]:
     with _open_text(path, data) as file:
         is_array = file.read(1 << 16).lstrip().startswith("[")
+    if is_array:
+        with _open_text(path, data) as file:
+            _, first = next(_json_array(file, str(path)), ("", None))
+        names = {*map(_folded, first)} if isinstance(first, dict) else set()
+        is_array = not names & {"role", "from"} or _folded(data.text_column) in names  # else a line of messages
     with _open_text(path, data) as file:
-        first = next(_json_array(file, str(path)), ("", None))[1] if is_array else None
-    names = {*map(_folded, first)} if isinstance(first, dict) else set()
-    is_message = names & {"role", "from"} and _folded(data.text_column) not in names
-    with _open_text(path, data) as file:
-        yield from (_json_array if is_array and not is_message else json_lines)(file, str(path))
+        yield from (_json_array if is_array else json_lines)(file, str(path))
 
 # %% ../../nbs/12_data/00_formats.ipynb #ba25ae7d
 def _rows(batch: Any, data: DataConfig, where: str) -> list[dict[str, Any]]:
@@ -227,8 +230,9 @@ def _read_columns(path: Path, data: DataConfig) -> Iterator[Record]:
     import pyarrow.ipc
     import pyarrow.parquet
 
+    where = str(path)
     with _open_bytes(path) as file:
-        magic, where = file.read(6), str(path)
+        magic = file.read(6)
     with reading(path, pyarrow.ArrowException), _open_bytes(path) as file:
         if format_of(path) == ".parquet" or magic.startswith(b"PAR1"):
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -258,8 +262,8 @@ def csv_header(lines: Sequence[str], *wanted: str) -> tuple[int, str, list[str]]
     for number, delimiter, names in parsed:
         if {*map(_folded, wanted)} & {*map(_folded, names)}:
             rivals = (row for row in parsed[: 4 * (number - 1)] if row[1] == delimiter and _could_head(row[2], names))
-            set_apart = number > 1 and not lines[number - 2].strip(",;\t| \n")
-            number, _, names = next(iter(()) if set_apart else rivals, (number, delimiter, names))
+            if number > 1 and lines[number - 2].strip(",;\t| \n"):  # no blank line sets it apart from them
+                number, _, names = next(rivals, (number, delimiter, names))
             return number, delimiter if len(names) > 1 else "\0", names  # one column: commas are text
     return max(parsed[:4], key=lambda header: len(header[2]))
 
@@ -299,9 +303,8 @@ def _quotes_are_text(lines: Iterable[str], columns: int) -> bool:
             return False
         for part in line.removesuffix("\n").split("\t") if cell or '"' in line else ():
             cell += part
-            if (
-                columns > 1 or not cell.startswith('"') or cell.count('"') % 2 == 0
-            ):  # else it may go on in the next line
+            may_go_on = columns == 1 and cell.startswith('"') and cell.count('"') % 2  # in the next line
+            if not may_go_on:
                 stray = stray or ('"' in cell and not _QUOTED_CELL.fullmatch(cell))
                 cell = ""
     return stray or bool(cell)
@@ -316,12 +319,9 @@ def _read_csv(path: Path, data: DataConfig, legacy: bool = False) -> Iterator[Re
         quoted = not (tabs and _quotes_are_text(chain(top[skipped:], file), len(names)))
     columns = needed_columns(names, data, str(path))
     with _open_text(path, data) as file:
-        rows = csv_cells(file, columns, str(path), quoted=quoted)
-        yield from (
-            (where, dict(zip(columns, cells, strict=True)))
-            for where, cells in rows
-            if any(cells) and (legacy or cells != columns)
-        )
+        for where, cells in csv_cells(file, columns, str(path), quoted=quoted):
+            if any(cells) and (legacy or cells != columns):  # files that were joined repeat their header
+                yield where, dict(zip(columns, cells, strict=True))
 
 # %% ../../nbs/12_data/00_formats.ipynb #7694cd70
 READERS: dict[str, Callable[[Path, DataConfig], Iterator[Record]]] = {
@@ -372,8 +372,3 @@ def read_records(files: Iterable[Path], data: DataConfig, legacy: bool = False) 
             raise NeurobenchError(f"{path}: is only a Git LFS pointer; fetch the file with `git lfs pull`")
         with reading(path, EOFError, zlib.error, lzma.LZMAError, encoding_advice=advice):
             yield from read(path, data)
-
-
-def read_file(path: Path, data: DataConfig) -> Iterator[Piece]:
-    """The pieces of every document in a file."""
-    return text_pieces(read_records([path], data), data)

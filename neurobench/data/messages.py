@@ -32,7 +32,8 @@ def _message(value: Any, where: str) -> Message:
     fields = _fields(value)
     if missing := [name for name in Message._fields if fields.get(name) is None]:
         raise NeurobenchError(f'{where} has no {missing[0]}; write it as {{"role": "user", "content": "Hello"}}')
-    role, content = str(fields["role"]).strip().casefold().replace("developer", "system"), fields["content"]
+    role = str(fields["role"]).strip().casefold().replace("developer", "system")
+    content = fields["content"]
     if role not in ROLES:
         raise NeurobenchError(f"{where} has the unknown role {role[:40]!r}; {suggest(role[:40], ROLES)}")
     parts = [_fields(part).get("text") for part in content] if isinstance(content, list) else [content]
@@ -136,7 +137,8 @@ def _respelled(message: Any) -> dict[str, Any]:
 def read_conversations(records: Iterable[Record], data: DataConfig, legacy: bool = False) -> Iterator[Conversation]:
     """The conversation of each record. One in which the assistant says nothing is a mistake."""
     for where, value in records:
-        written, fields = _messages_in(value, data), {} if legacy else _fields(value)
+        written = _messages_in(value, data)
+        fields = {} if legacy else _fields(value)
         wanted = _is_learned(fields, f"{where}: the row")
         if fields.get("label") is False:
             raise NeurobenchError(f"{where}: the row has the label false, which marks a reply to avoid; remove it")

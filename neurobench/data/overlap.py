@@ -25,7 +25,8 @@ from ..runs.files import staged
 # %% ../../nbs/12_data/11_overlap.ipynb #459e7e24
 def _edges(corpus: Corpus) -> NDArray[np.int64]:
     """Where each document starts, and where the last one ends."""
-    tokens, boundary, size = corpus.tokens, corpus.tokenizer.boundary, 1 << 24
+    tokens, boundary = corpus.tokens, corpus.tokenizer.boundary
+    size = 1 << 24  # tokens compared at a time
     found = [start + np.flatnonzero(tokens[start : start + size] == boundary) for start in range(0, len(tokens), size)]
     return np.concatenate([*found, [len(tokens)]])
 
@@ -49,9 +50,8 @@ class Learned(NamedTuple):
     heads: NDArray[np.uint64] = np.zeros((0, 2), np.uint64)  # rows of key and length
 
     def joined(self, other: "Learned") -> "Learned":
-        return Learned(
-            np.union1d(self.whole, other.whole), np.unique(np.concatenate([self.heads, other.heads]), axis=0)
-        )
+        heads = np.unique(np.concatenate([self.heads, other.heads]), axis=0)
+        return Learned(np.union1d(self.whole, other.whole), heads)
 
 
 def _head_keys(corpus: Corpus, spans: Iterable[tuple[int, int]]) -> NDArray[np.uint64]:
@@ -109,20 +109,20 @@ def unlearned(corpus: Corpus, learned: Learned) -> Plan | None:
     """How to hold out only what was not `learned`; None if that is so already."""
     edges, split = _edges(corpus), corpus.layout.split
     edges = edges[edges.searchsorted(split, "right") - 1 :]
-    spans, sizes = list(pairwise(edges.tolist())), np.diff(edges)
-    known = np.where(np.isin(_keys(corpus, spans), learned.whole), sizes, 0)
-    heads, lengths = _head_keys(corpus, spans).tolist(), dict(sorted(learned.heads.tolist()))
-    counts = Counter(heads)  # a start that many documents have is boilerplate
-    known = np.array(
-        [
-            lengths[head] if head in lengths and counts[head] == 1 else whole
-            for head, whole in zip(heads, known, strict=True)
-        ]
-    )
+    spans = list(pairwise(edges.tolist()))
+    sizes = np.diff(edges)
+    known = np.where(np.isin(_keys(corpus, spans), learned.whole), sizes, 0)  # tokens of each that were learned
+    heads = _head_keys(corpus, spans).tolist()
+    lengths = dict(sorted(learned.heads.tolist()))
+    counts = Counter(heads)
+    for index, head in enumerate(heads):
+        if head in lengths and counts[head] == 1:  # a start that many documents have is boilerplate
+            known[index] = lengths[head]
     trained = split - edges[0]  # tokens of the first of these documents
     keep = known == 0
     if trained > 1 or len(spans) == 1:
-        keep[0], split = True, int(edges[0] + min(max(trained, known[0]), sizes[0]))
+        keep[0] = True
+        split = int(edges[0] + min(max(trained, known[0]), sizes[0]))
     elif not keep[0]:
         split = int(edges[0]) + 1
     plan = Plan([(0, int(edges[0])), *_spans(edges, keep)], split)

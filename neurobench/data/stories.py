@@ -60,7 +60,9 @@ LABEL_NAMES = {fact: WORDS[fact] for fact in FACTS} | {"recall": list(WORDS)}
 def story(rng: random.Random) -> tuple[str, NDArray[np.int8]]:
     """A story, and its labels as an array (characters, labels) in the order of `LABEL_NAMES`."""
     sentences = [rng.choice(_OPENINGS), rng.choice(_MEETINGS), *rng.sample(_EVENTS, 3), rng.choice(_ENDINGS)]
-    known, text, rows, lengths = dict.fromkeys(FACTS, -1), "", [], []
+    known = dict.fromkeys(FACTS, -1)
+    text = ""
+    rows, lengths = [], []  # the labels of each word's first character and of its others, and how many those are
     for part in filter(None, re.split(r"(\{\w+\}|\[\w+\])", " ".join(sentences))):
         kind = part[1:-1]
         if part[0] == "{":
@@ -82,9 +84,8 @@ def write_stories(cfg: Config, folder: Path, legacy: bool = False) -> None:
     texts, by_character = zip(*stories, strict=True)
     tokenizer = make_tokenizer(cfg.data.tokenizer, texts[:training], cfg.model.vocab_size)
     ids, by_token = [], []
-    for encoding, labels in zip(
-        tokenizer.backend.encode_batch(texts, add_special_tokens=False), by_character, strict=True
-    ):
+    encodings = tokenizer.backend.encode_batch(texts, add_special_tokens=False)
+    for encoding, labels in zip(encodings, by_character, strict=True):
         starts, ends = np.array(encoding.offsets).T
         rows = labels[ends - 1]
         rows[:, -1] = np.maximum.reduceat(labels[:, -1], starts)

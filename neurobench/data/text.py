@@ -9,7 +9,7 @@ __all__ = ['encode_text']
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,8 @@ def _finished(chunk: _Chunk, cut: int | None, tokenizer: Tokenizer) -> list[_Chu
 def _chunks(pieces: Iterable[Piece | None], tokenizer: Tokenizer) -> Iterator[_Chunk | None]:
     """`pieces`, joined where a cut would show. A None among them moves on to the next edge of a token."""
     chunk, cut = None, None
-    reach, simple = tokenizer.reach, tokenizer.cuts_at_spaces
+    reach = tokenizer.reach
+    simple = tokenizer.cuts_at_spaces
     for piece in pieces:
         if piece is None:
             if chunk is None:
@@ -84,14 +85,11 @@ def _chunks(pieces: Iterable[Piece | None], tokenizer: Tokenizer) -> Iterator[_C
             yield from _finished(chunk, cut, tokenizer) if chunk else ()
             chunk, cut = _Chunk(piece.text, piece.starts_document), None
         else:
-            size, before = len(chunk.text), chunk.text[-reach:].lstrip()
+            before = chunk.text[-reach:].lstrip()
             between_words = piece.text[0].isspace() and not chunk.text[-1].isspace()
-            first = (
-                tokenizer.tokens_before(before, piece.text[:reach])
-                if size > (7000 if between_words else 1 << 19)
-                else None
-            )
-            if first is None and size < 1 << 20:
+            long_enough = len(chunk.text) > (7000 if between_words else 1 << 19)
+            first = tokenizer.tokens_before(before, piece.text[:reach]) if long_enough else None
+            if first is None and len(chunk.text) < 1 << 20:
                 chunk = chunk._replace(text=chunk.text + piece.text)
             else:
                 yield from _finished(chunk, cut, tokenizer)
@@ -116,7 +114,8 @@ def _ids(group: list[_Chunk], tokenizer: Tokenizer, check: bool) -> tuple[NDArra
     texts = [chunk.text for chunk in group]
     ids, lengths = tokenizer.encode_many(texts)
     lossless = check and tokenizer.keeps(texts, ids, lengths)
-    boundary, parts = np.array([tokenizer.boundary], ids.dtype), []
+    boundary = np.array([tokenizer.boundary], ids.dtype)
+    parts = []
     for chunk, end, length in zip(group, np.cumsum(lengths).tolist(), lengths.tolist(), strict=True):
         own = ids[end - length + chunk.first : end if chunk.stop is None else end - length + chunk.stop]
         parts += [boundary, own] if chunk.starts_document else [own]
@@ -169,22 +168,22 @@ def encode_text(source: Source, cfg: Config, folder: Path, legacy: bool = False,
         size = _measure(whole(), cap, progress)
         cap = cap if cap and size > cap else None
         at = int((1 - data.val_fraction) * (cap or size))
-        learned_from = iter(_cut(whole(), at).__next__, None)
+        learned_from = filter(None, takewhile(bool, _cut(whole(), at)))
     tokenizer = make_tokenizer(data.tokenizer, (piece.text for piece in learned_from), cfg.model.vocab_size)
 
     with tqdm(desc="tokenizing", total=cap, unit=" tokens", unit_scale=True, leave=False, disable=not progress) as bar:
         append = partial(_append, tokenizer=tokenizer, path=folder / "tokens.bin", bar=bar)
         if two_sides:
             training, held_out = (_chunks(side, tokenizer) for side in two_sides())
-            room = cap and max(2, round(data.val_fraction * cap))
-            split, _ = append(training, cap and room and max(1, cap - room), False)
-            rest, lossless = append(held_out, room, True)
+            room = max(2, round(data.val_fraction * cap)) if cap else None
+            split, _ = append(training, room=max(1, cap - room) if cap and room else None, check=False)
+            _, lossless = append(held_out, room=room, check=True)
             split += 1  # the boundary before the first held-out document is given, not predicted
         else:
             cut = _cut(whole(), at)
             stream = (piece and _Chunk(*piece) for piece in cut) if legacy else _chunks(cut, tokenizer)
-            split, _ = append(iter(stream.__next__, None), cap, False)
-            rest, lossless = append(stream, cap and cap - split, True)
+            split, _ = append(takewhile(bool, stream), room=cap, check=False)
+            rest, lossless = append(stream, room=cap - split if cap else None, check=True)
             split = max(split, int((1 - data.val_fraction) * (split + rest)) if cap else 1)
     if not (folder / "tokens.bin").stat().st_size:
         raise NeurobenchError(f"data.source: {data.source} is empty; it holds no text")

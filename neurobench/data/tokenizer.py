@@ -84,7 +84,8 @@ class Tokenizer:
         backend.add_special_tokens([BOUNDARY])
         backend.encode_special_tokens = True
         vocabulary: dict[str, int] = backend.get_vocab()
-        self.backend, self.boundary, self.unknown = backend, vocabulary[BOUNDARY], vocabulary.get(UNKNOWN)
+        self.backend = backend
+        self.boundary, self.unknown = vocabulary[BOUNDARY], vocabulary.get(UNKNOWN)
         self.vocab_size = max(vocabulary.values()) + 1
         added = backend.get_added_tokens_decoder()
         self.controls = {index: token.content for index, token in added.items() if token.special}
@@ -163,7 +164,8 @@ class Tokenizer:
         """The ids of all `texts` in one array, and how many each has. Characters are just looked up."""
         if self._by_code_point is not None:
             return self._by_code_point[_code_points("".join(texts))], np.fromiter(map(len, texts), np.int64)
-        ids, encodings = array("I"), self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids = array("I")
         for encoding in encodings:
             ids.fromlist(encoding.ids)
         return np.asarray(ids), np.fromiter(map(len, encodings), np.int64)
@@ -192,7 +194,8 @@ class Tokenizer:
         """Whether the `ids` and `lengths` of `encode_many` give back `texts`, and `text_bytes` is true of them."""
         if self._by_code_point is not None:
             return self.unknown not in ids
-        edges, previous = np.append(0, np.cumsum(lengths)), np.roll(ids, 1)
+        edges = np.append(0, np.cumsum(lengths))
+        previous = np.roll(ids, 1)
         previous[edges[:-1][lengths > 0]] = self.boundary
         if self.text_bytes(ids, previous) != len("".join(texts).encode()):
             return False
@@ -236,7 +239,8 @@ class Tokenizer:
     @cached_property
     def _byte_lengths(self) -> NDArray[np.int64]:
         """The bytes that each token writes: within a text in row 0, and at its start in row 1."""
-        lengths, ids = np.zeros((2, self.vocab_size), np.int64), range(self.vocab_size)
+        ids = range(self.vocab_size)
+        lengths = np.zeros((2, self.vocab_size), np.int64)
         if isinstance(self.backend.decoder, decoders.ByteLevel):  # a token has a character for each byte
             lengths[:] = [len(self.backend.id_to_token(token) or "") for token in ids]
         else:
@@ -257,9 +261,8 @@ _BYTES = 257  # with the boundary
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Byte-level BPE with up to `vocab_size` tokens."""
     if vocab_size < _BYTES:
-        raise NeurobenchError(
-            f"model.vocab_size: BPE needs at least {_BYTES}, not {vocab_size}; or use data.tokenizer=char"
-        )
+        cause = f"BPE needs at least {_BYTES}, not {vocab_size}"
+        raise NeurobenchError(f"model.vocab_size: {cause}; or use data.tokenizer=char")
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -54,16 +54,19 @@ _FIELDS = {  # of the contexts and the continuations
 def _texts(record: dict[str, Any], name: str, where: str) -> list[str]:
     many = name in ("choices", "context_options")
     texts: Any = record.get(name) if many else [record.get(name)]
-    if not isinstance(texts, list) or len(texts) < 1 + many or not all(isinstance(text, str) for text in texts):
+    if (
+        not isinstance(texts, list)
+        or len(texts) < (2 if many else 1)
+        or not all(isinstance(text, str) for text in texts)
+    ):
         raise NeurobenchError(f"{where}: `{name}` must be {'a list of two or more texts' if many else 'a text'}")
     require_unicode("".join(texts), where)
     return texts
 
 
 def _example(record: Any, kind: str, where: str) -> Example:
-    contexts, continuations = (
-        _texts(record if isinstance(record, dict) else {}, name, where) for name in _FIELDS[kind]
-    )
+    fields = record if isinstance(record, dict) else {}
+    contexts, continuations = (_texts(fields, name, where) for name in _FIELDS[kind])
     options = [(context, continuation) for context in contexts for continuation in continuations]
     if not all(continuations):
         raise NeurobenchError(f"{where}: a continuation is empty")

@@ -23,9 +23,9 @@ from ..data.tokenizer import Tokenizer
 from ..errors import NeurobenchError
 from .bundle import Entry, Example, Task, read_bundle
 from ..kernels.loss import IGNORE
-from ..kernels.matmul import linear
 from ..model.language_model import LanguageModel
 from ..model.sampling import evaluating
+from ..trainer.held_out import CORRECT, LOSS, token_scores
 from ..trainer.run import Run
 
 # %% ../../nbs/16_evaluation/06_core_score.ipynb #ed4366f4
@@ -109,21 +109,14 @@ def _read(model: LanguageModel, questions: Sequence[Question], boundary: int) ->
     return hidden[wanted != IGNORE], wanted[wanted != IGNORE]
 
 # %% ../../nbs/16_evaluation/06_core_score.ipynb #82546d64
-@torch.no_grad()
 def option_scores(model: LanguageModel, questions: Sequence[Question], boundary: int) -> list[tuple[float, float]]:
     """For each option of each question, its mean loss (NaN if no token counts) and its chance of being written."""
     hidden, targets = _read(model, questions, boundary)
-    blocks = []
-    for block, wanted in zip(hidden.split(256), targets[:, None].split(256), strict=True):
-        log_probs = linear(block, model.head_weight).log_softmax(1)
-        likeliest = log_probs == log_probs.amax(1, keepdim=True)
-        chance = likeliest.gather(1, wanted) / likeliest.sum(1, keepdim=True)
-        blocks.append(torch.cat([-log_probs.gather(1, wanted), chance], 1))
-    rows = torch.cat(blocks).cpu().double()
+    rows = token_scores(hidden, model.head_weight, targets)
     if not rows.isfinite().all():
         raise NeurobenchError("the model's logits are not finite; score an earlier checkpoint")
     counted = [count for question in questions for count in question.counted]
-    return [(float(option[:, 0].mean()), float(option[:, 1].prod())) for option in rows.split(counted)]
+    return [(float(option[:, LOSS].mean()), float(option[:, CORRECT].prod())) for option in rows.split(counted)]
 
 # %% ../../nbs/16_evaluation/06_core_score.ipynb #b7ecfe40
 def _credit(question: Question, losses: Sequence[float]) -> float:
@@ -132,7 +125,7 @@ def _credit(question: Question, losses: Sequence[float]) -> float:
     if math.isnan(gold):
         return 1 / len(losses)
     scored = [loss for loss in losses if not math.isnan(loss)]
-    return (gold == min(scored)) / scored.count(gold) * len(scored) / len(losses)
+    return 1 / scored.count(gold) * len(scored) / len(losses) if gold == min(scored) else 0.0
 
 # %% ../../nbs/16_evaluation/06_core_score.ipynb #985eeea1
 _BATCH_TOKENS, _SORTED = 8192, 512
@@ -178,7 +171,8 @@ def core_score(
     model, tokenizer = run.shared(step), run.tokenizer
     limit = None if model.position_embedding is None else model.shape.context
     for task in read_bundle(bundle, [tasks] if isinstance(tasks, str) else tasks):
-        entry, count = task.entry, len(task.examples[:max_per_task])
+        entry = task.entry
+        count = len(task.examples[:max_per_task])
         marks = _marks(model, _questions(task, count, tokenizer, limit), tokenizer)
         accuracy = sum(tqdm(marks, entry.label, count, leave=False, delay=1, disable=not progress)) / count
         row = {"task": entry.label, "type": entry.icl_task_type, "shots": entry.num_fewshot, "examples": count}

@@ -50,7 +50,8 @@ _PIECE = 1024  # tokens read at a time
 
 def ask(model: LanguageModel, haystacks: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Accuracy, loss and exactness for each haystack; `keys` and `values` are (haystacks, needles)."""
-    state, right = None, torch.arange(keys.shape[1], device=keys.device)
+    right = torch.arange(keys.shape[1], device=keys.device)
+    state = None
     with evaluating(model):
         for piece in haystacks.split(_PIECE, 1):
             state = model.inner(piece, state).state
@@ -65,7 +66,8 @@ def _score(
     model: LanguageModel, alphabet: Alphabet, size: int, stretch: slice, needles: int, settings: EvaluationSettings
 ) -> dict[str, float]:
     """Mean scores on haystacks of `size` tokens after the start, with the needles in `stretch`."""
-    rng, trials = np.random.default_rng([settings.seed, size, stretch.start]), []
+    rng = np.random.default_rng([settings.seed, size, stretch.start])
+    trials = []
     for _ in range(settings.trials):
         keys, values = (rng.choice(kind, needles, replace=False) for kind in (alphabet.keys, alphabet.values))
         hay = alphabet.hay.take(rng.integers(len(alphabet.hay)) + np.arange(size), mode="wrap")
@@ -85,13 +87,15 @@ def longest(model: LanguageModel, wanted: int) -> int:
 # %% ../../nbs/16_evaluation/02_retrieval.ipynb #23452bd6
 def needle_scores(model: LanguageModel, alphabet: Alphabet, settings: EvaluationSettings) -> pd.DataFrame:
     """A row for each length and depth."""
-    needles, depths, limit = settings.needles, settings.depths, longest(model, settings.max_length)
+    needles, depths = settings.needles, settings.depths
+    limit = longest(model, settings.max_length)
     if needles > len(alphabet.keys):
         raise NeurobenchError(f"needles: {needles} are too many; this corpus has tokens for {len(alphabet.keys)} keys")
     if limit < (shortest := 2 * needles * depths + 2):
         cause = f"{needles} needles at {depths} depths take {shortest} tokens, and the longest sequence has {limit}"
         raise NeurobenchError(f"{cause}; lower needles or depths")
-    lengths, rows = {model.shape.context, *(limit >> halvings for halvings in range(limit.bit_length()))}, []
+    lengths = {model.shape.context, *(limit >> halvings for halvings in range(limit.bit_length()))}
+    rows = []
     for length in sorted(length for length in lengths if shortest <= length <= limit):
         for part in range(depths):
             stretch = slice((length - 2) * part // depths, (length - 2) * (part + 1) // depths)

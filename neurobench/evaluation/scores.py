@@ -51,10 +51,12 @@ class Evaluation:
     """The tables and scores of one checkpoint on one corpus; `options` are `EvaluationSettings`."""
 
     def __init__(self, run: Run | str | Path, *, progress: bool = True, **options: Any) -> None:
-        self.settings, self.progress = EvaluationSettings.of(options), progress
+        self.settings = EvaluationSettings.of(options)
+        self.progress = progress
         self.run = run if isinstance(run, Run) else Run(run)
+        self.cfg = self.run.config
         self.step = self.run.chosen_step(self.settings.step)
-        self.cfg, self.model = self.run.config, self.run.model(self.step, "auto")
+        self.model = self.run.model(self.step, "auto")
         self.model.window = self.settings.window or self.model.window
 
     @cached_property
@@ -86,9 +88,8 @@ class Evaluation:
         except NeurobenchError as error:
             if not stored:
                 raise
-            logging.getLogger("neurobench").warning(
-                "these are the scores that neurobench %s stored (%s)", scorer, error
-            )
+            message = "these are the scores that neurobench %s stored (%s)"
+            logging.getLogger("neurobench").warning(message, scorer, error)
             return stored
         scores = scores_from(self._sums, corpus)
         if cause := stored and self.run.changed_loss(scores):

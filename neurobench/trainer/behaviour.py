@@ -26,7 +26,7 @@ from ..registry.names import REGISTRIES
 from ..registry.plugins import run_source
 from ..runs.code import Behaviour, Code, loaded_layers, plugin_source, release
 from .devices import pick_device
-from .optim import WithoutBfloat16, learning_rate, make_optimizers
+from .optim import WithoutBfloat16, learning_rate, make_optimizers, set_learning_rate
 
 # %% ../../nbs/13_trainer/05_behaviour.ipynb #5ec05336
 def _sketch(tensors: Iterable[Tensor], tolerance: float) -> list[float]:
@@ -91,7 +91,8 @@ def _input(cfg: Config, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _measured(cfg: Config, device: torch.device, dtype: torch.dtype, whole: bool) -> dict[str, list[float]]:
-    tolerance, suffix = (1e-5, "") if dtype == torch.float64 else (1e-3, " in float32")
+    tolerance = 1e-5 if dtype == torch.float64 else 1e-3
+    suffix = "" if dtype == torch.float64 else " in float32"
     model = build_model(cfg).to(device, dtype)
     parts = {"initial weights": _sketch(model.parameters(), tolerance)}
     _scramble(model)
@@ -113,8 +114,7 @@ def _updates(cfg: Config) -> list[float]:
         for name, weight in plain.named_parameters():
             weight.grad = torch.from_numpy(_stream(f"{name} {step}").normal(size=weight.shape)).float()
         for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(toy.train, step)
+            set_learning_rate(optimizer, learning_rate(toy.train, step))
             with WithoutBfloat16():
                 optimizer.step()
     return _sketch(plain.parameters(), 1e-4)
@@ -140,20 +140,20 @@ def behaviour_of(cfg: Config, whole: bool = True) -> Behaviour:
         lambda: _measured(shallow, pick_device(), torch.float32, whole),
     ]
     for attempt in attempts:
-        with suppress(Exception), _repeatable():  # a user's bank may raise anything
+        with suppress(Exception), _repeatable():  # a user's layer may raise anything
             return attempt() | ({"optimizer steps": _updates(cfg)} if whole else {})
     return {}
 
 
 def code_of(cfg: Config) -> Code:
     """The code that would train `cfg` in this process."""
-    behaviour = behaviour_of(cfg)  # first, since a bank may import something as it runs
+    behaviour = behaviour_of(cfg)  # first, since a layer may import something as it runs
     return Code(release(), loaded_layers(cfg), behaviour)
 
 
 def sees_the_future(cfg: Config) -> bool:
     """Whether later tokens change earlier logits. Such a model beats every honest one."""
-    with suppress(Exception), _repeatable(), torch.no_grad():  # training reports a bank that cannot run
+    with suppress(Exception), _repeatable(), torch.no_grad():  # training reports a layer that cannot run
         model = build_model(_shallow(cfg))
         _scramble(model)
         ids, _ = _input(cfg, torch.device("cpu"))

@@ -58,9 +58,8 @@ EXPECTED_DATA = "NEUROBENCH_EXPECTED_DATA"  # the fingerprint of a task's corpus
 def launch(cfg: Config, path: Path, processes: int, progress: bool = True) -> None:
     """Take the run at `path` as far as it goes, with one process for each GPU or share of the cores."""
     if processes < 1 or cfg.train.batch_size % processes:
-        raise NeurobenchError(
-            f"processes ({processes}) must be a positive divisor of train.batch_size ({cfg.train.batch_size})"
-        )
+        batch = cfg.train.batch_size
+        raise NeurobenchError(f"processes ({processes}) must be a positive divisor of train.batch_size ({batch})")
     if pick_device(cfg.train.device).type == "cuda":
         pick_device(f"cuda:{processes - 1}")
     loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -79,6 +78,5 @@ def launch(cfg: Config, path: Path, processes: int, progress: bool = True) -> No
             named = _relay((line for line in lines if not stop.number), progress)
     diverged = named and "diverged" in named and RunFolder(path).status == "diverged"
     if torchrun.returncode and not diverged:
-        raise NeurobenchError(
-            named or f"a training process died; the checkpoints in {path} are intact, so run again to resume"
-        )
+        died = f"a training process died; the checkpoints in {path} are intact, so run again to resume"
+        raise NeurobenchError(named or died)

@@ -21,27 +21,30 @@ from ..layers.layer import State, StepEnd
 from ..model.block import GENERATOR, within
 from ..model.language_model import LanguageModel
 from .devices import pick_precision
-from .gradients import Gradients, uses_graph
-from .optim import learning_rate, load_optimizer, make_optimizers, optimizer_tensors
+from .gradients import Gradients, prefixed, uses_graph
+from neurobench.trainer.optim import (
+    learning_rate,
+    load_optimizer,
+    make_optimizers,
+    optimizer_tensors,
+    set_learning_rate,
+)
 from .world import World
 
 # %% ../../nbs/13_trainer/04_learner.ipynb #e7631106
 def seed_step(seed: int, step: int, world: World) -> None:
-    value, device = zlib.crc32(f"{seed} {step} {world.rank}".encode()), world.device
+    value = zlib.crc32(f"{seed} {step} {world.rank}".encode())
     torch.default_generator.manual_seed(value)
-    if device.type != "cpu":
-        getattr(torch, device.type).manual_seed(value)
+    if world.device.type != "cpu":
+        getattr(torch, world.device.type).manual_seed(value)
 
 # %% ../../nbs/13_trainer/04_learner.ipynb #f96544c3
 def _summed(statistics: State, world: World) -> State:
     if world.size == 1 or not statistics:
         return statistics
     joined = world.sum(torch.cat([value.flatten().double() for value in statistics.values()]))
-    parts = joined.split([value.numel() for value in statistics.values()])
-    return {
-        name: part.view(value.shape).to(value.dtype)
-        for (name, value), part in zip(statistics.items(), parts, strict=True)
-    }
+    parts = iter(joined.split([value.numel() for value in statistics.values()]))
+    return {name: next(parts).view_as(value).to(value.dtype) for name, value in statistics.items()}
 
 
 def _telemetry(statistics: State) -> dict[str, float]:
@@ -60,7 +63,8 @@ def _telemetry(statistics: State) -> dict[str, float]:
 # %% ../../nbs/13_trainer/04_learner.ipynb #cf624f6f
 class Learner:
     def __init__(self, model: LanguageModel, cfg: Config, world: World) -> None:
-        self.model, self.train, self.world = model.to(world.device).train(), cfg.train, world
+        self.model = model.to(world.device).train()
+        self.train, self.world = cfg.train, world
         self.precision = pick_precision(cfg, world.device)
         self.gradients: Any = Gradients(model, cfg, self.precision, world)
         self.layers = list(self.gradients.groups)
@@ -68,60 +72,53 @@ class Learner:
             self.gradients = Graphed(self.gradients, Recorder(world.device))
         self.optimizers = make_optimizers(model, cfg.train)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
-        self._adaptive: dict[str, Any] = {
-            path: part for path, part in model.named_modules() if hasattr(part, "between_steps")
-        }
+        modules: dict[str, Any] = dict(model.named_modules())
+        self._hooks = {path: part.between_steps for path, part in modules.items() if hasattr(part, "between_steps")}
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._one = torch.ones((), device=world.device)
-        self.step, self.state, self._statistics = 0, State(), State()
-        self.loss_sum, self.loss_steps, self.norms = torch.zeros_like(self._one), 0, self._one[None]
+        self.step = self.loss_steps = 0
+        self.loss_sum = torch.zeros_like(self._one)
+        self.norms = self._one[None]
+        self.state, self._statistics = State(), State()
 
     def learn(self, inputs: dict[str, Tensor]) -> None:
         """One optimizer step on `step_inputs`."""
         with GENERATOR:  # a live panel may be building a model on another thread
-            self._learn(inputs)
-
-    def _learn(self, inputs: dict[str, Tensor]) -> None:
-        self.step += 1
-        seed_step(self.train.seed, self.step, self.world)
-        carried = {f"state.{name}": value for name, value in self.state.items()}
-        outputs = self.gradients(inputs | carried | {"scale": self.scaler.scale(self._one)})
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(self.train, self.step)
-            self.scaler.step(optimizer)
-        self.scaler.update()
-        loss, self.state, self.norms = self.world.sum(outputs["loss"]), within("state", outputs), outputs["norms"]
-        self.loss_sum, self.loss_steps = self.loss_sum + loss, self.loss_steps + 1
-        self._statistics = _summed(within("statistics", outputs), self.world)
-        self._adapt(loss, self._statistics)
-
-    @torch.no_grad()
-    def _adapt(self, loss: Tensor, statistics: dict[str, Tensor]) -> None:
-        for path, module in self._adaptive.items():
-            module.between_steps(
-                StepEnd(self.step, loss, within(path, statistics), within(path, self.state), self.optimizers)
-            )
+            self.step += 1
+            seed_step(self.train.seed, self.step, self.world)
+            outputs = self.gradients(inputs | prefixed("state", self.state) | {"scale": self.scaler.scale(self._one)})
+            for optimizer in self.optimizers:
+                set_learning_rate(optimizer, learning_rate(self.train, self.step))
+                self.scaler.step(optimizer)
+            self.scaler.update()
+            self.state, self.norms = within("state", outputs), outputs["norms"]
+            loss = self.world.sum(outputs["loss"])
+            self.loss_sum = self.loss_sum + loss
+            self.loss_steps += 1
+            self._statistics = _summed(within("statistics", outputs), self.world)
+            with torch.no_grad():
+                for path, hook in self._hooks.items():
+                    hook(
+                        StepEnd(
+                            self.step, loss, within(path, self._statistics), within(path, self.state), self.optimizers
+                        )
+                    )
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss since the last call, and the latest step's rate and gradient norms."""
         loss, total, *norms = torch.cat([self.loss_sum[None] / self.loss_steps, self.norms]).tolist()
         self.loss_sum, self.loss_steps = torch.zeros_like(self._one), 0
-        by_layer = {f"grad_norm/{layer}": norm for layer, norm in zip(self.layers, norms, strict=True)}
-        return {"loss": loss, "lr": learning_rate(self.train, self.step), "grad_norm": total, **by_layer} | _telemetry(
-            self._statistics
-        )
+        row = {"loss": loss, "lr": learning_rate(self.train, self.step), "grad_norm": total}
+        row |= {f"grad_norm/{layer}": norm for layer, norm in zip(self.layers, norms, strict=True)}
+        return row | _telemetry(self._statistics)
 
     def tensors(self) -> dict[str, Tensor]:
         """All but the weights that an exact resume needs. Every process must call it."""
-        tensors = {
-            "step": torch.tensor(self.step),
-            "loss_sum": self.loss_sum,
-            "loss_steps": torch.tensor(self.loss_steps),
-        }
+        tensors = {"step": torch.tensor(self.step), "loss_steps": torch.tensor(self.loss_steps)}
+        tensors["loss_sum"] = self.loss_sum
         tensors |= {f"scaler.{name}": torch.tensor(value) for name, value in self.scaler.state_dict().items()}
         for optimizer in self.optimizers:
-            tensors |= {f"optimizer.{name}": value for name, value in optimizer_tensors(optimizer, self._names).items()}
+            tensors |= prefixed("optimizer", optimizer_tensors(optimizer, self._names))
         states = self.world.gather({name: value.cpu() for name, value in self.state.items()})
         return tensors | {f"state.{name}": torch.cat([state[name] for state in states]) for name in self.state}
 
@@ -133,10 +130,8 @@ class Learner:
             self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
         for optimizer in self.optimizers:
             load_optimizer(optimizer, self._names, within("optimizer", tensors))
-        self.state = {
-            name: self.world.rows(value).to(self.world.device, copy=True)
-            for name, value in within("state", tensors).items()
-        }
+        state = within("state", tensors)
+        self.state = {name: self.world.rows(value).to(self.world.device, copy=True) for name, value in state.items()}
 
 # %% ../../nbs/13_trainer/04_learner.ipynb #5853dc98
 _BY_TOKEN = ("embedding.weight", "head.weight")
@@ -153,8 +148,6 @@ def inherit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         place = own[name][: len(value)] if name in own and name in _BY_TOKEN else own.get(name)
         if place is None or place.shape != value.shape:
             here = "no place" if place is None else f"the shape {tuple(own[name].shape)}"
-            raise NeurobenchError(
-                f"train.init_from: the parent's {name} {tuple(value.shape)} has {here} in this model;"
-                " keep the parent's model settings"
-            )
+            cause = f"the parent's {name} {tuple(value.shape)} has {here} in this model"
+            raise NeurobenchError(f"train.init_from: {cause}; keep the parent's model settings")
         place.copy_(value)

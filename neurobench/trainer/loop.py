@@ -51,7 +51,7 @@ def _save(learner: Learner, run: RunWriter | None) -> None:
     if run and learner.step not in run.checkpoints:
         with run.new_checkpoint(learner.step) as folder:
             for name, tensors in files.items():
-                # Copied, because a bank may tie weights and safetensors refuses shared memory.
+                # Copied, because a layer may tie weights and safetensors refuses shared memory.
                 copies = {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
                 (folder / name).write_bytes(save(copies))
 
@@ -60,7 +60,8 @@ def _read_checkpoint(run: RunWriter | None, origin: Origin | None) -> list[dict[
     """The checkpoint from which training goes on, if there is one."""
     if run is None or not run.checkpoints:
         return []
-    names, step = ["model.safetensors", "trainer.safetensors"], run.resume_step()
+    names = ["model.safetensors", "trainer.safetensors"]
+    step = run.resume_step()
     if step != run.step:
         for name in names:
             run.checkpoint_file(name, run.step)  # a damaged one is not kept as the shorter run's result
@@ -74,11 +75,7 @@ def _provenance(learner: Learner, corpus: Corpus) -> dict[str, Any]:
     device = learner.world.device
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {
-            "neurobench": release(),
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-        },
+        "versions": {"neurobench": release(), "python": platform.python_version(), "torch": torch.__version__},
         "backend": backend_for(learner.model.head_weight),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "precision": learner.precision,
@@ -98,13 +95,15 @@ def _run_steps(
     learner: Learner, cfg: Config, corpus: Corpus, run: RunWriter | None, log: Log, stop: StopRequest, bar: tqdm
 ) -> str:
     """Train to the last step, a stop or a divergence, and return the status."""
-    train, world, batches = cfg.train, learner.world, TrainingBatches(corpus, cfg)
+    train, world = cfg.train, learner.world
+    batches = TrainingBatches(corpus, cfg)
     meter = Meter(cfg, learner)
     branch = train.decay_start if train.schedule == "wsd" and train.keep_checkpoints != "ends" else None
     for inputs in prefetched(batches, range(learner.step, train.steps), world):
         learner.learn(inputs)
         bar.update()
-        stopping, step = stop.agreed(world.max), learner.step
+        stopping = stop.agreed(world.max)
+        step = learner.step
         last = step == train.steps
         evaluate = last or step % train.eval_every == 0
         keep = last or stopping or step % train.save_every == 0 or step == branch
@@ -206,7 +205,7 @@ def fit(
     learn: bool = True,
     code: Code | None = None,
 ) -> bool:
-    """Take the run at `path` as far as it goes. Under torchrun every process calls this; true for the leader.
+    """Take the run at `path` as far as it goes. Under torchrun every process calls this; true on rank 0.
 
     A run that will not be kept may be told its `code`, which is then not measured.
     """
@@ -246,7 +245,7 @@ def fit(
             _complete(learner, cfg, corpus, run, stop, progress and world.is_rank0)
         elif run:
             run.end("interrupted", learner.step, {})
-        world.broadcast(None)  # nobody goes on to read the folder before the leader has written it
+        world.broadcast(None)  # nobody goes on to read the folder before rank 0 has written it
         return world.is_rank0
 
 # %% ../../nbs/13_trainer/12_loop.ipynb #51948dbb
@@ -262,7 +261,10 @@ def run_folder(cfg: Config, progress: bool = True) -> Path:
 def train(cfg: Config, out: str | Path | None = None, *, processes: int = 1, progress: bool = True) -> Run:
     """Train `cfg` in the folder `out`, resuming if that holds this run unfinished; `processes` share each batch."""
     path = run_folder(cfg, progress) if out is None else Path(out).expanduser()
-    fit(cfg, path, progress) if processes == 1 else launch(cfg, path, processes, progress)
+    if processes == 1:
+        fit(cfg, path, progress)
+    else:
+        launch(cfg, path, processes, progress)
     if (run := Run(path)).status == "diverged":
         logging.getLogger("neurobench").warning(run.outcome())
     return run

@@ -108,14 +108,13 @@ class Run(RunFolder):
     def model(self, step: int | None = None, device: str | None = None) -> LanguageModel:
         """A new copy of the model, in eval mode; by default the latest, on the CPU."""
         self.require_same_model()
-        model, step = build_model(self.config), self.chosen_step(step)
+        model = build_model(self.config)
         try:
-            if step != UNTRAINED:
+            if (step := self.chosen_step(step)) != UNTRAINED:
                 model.load_state_dict(load_file(self.checkpoint_file("model.safetensors", step)))
         except RuntimeError as error:
-            raise NeurobenchError(
-                f"{self.path}: config.json does not fit the checkpoint: {str(error).splitlines()[1].strip()}"
-            ) from None
+            cause = str(error).splitlines()[1].strip()
+            raise NeurobenchError(f"{self.path}: config.json does not fit the checkpoint: {cause}") from None
         return model.to(pick_device(device or "cpu")).eval()
 
     def shared(self, step: int | None = None) -> LanguageModel:
@@ -165,11 +164,8 @@ class Run(RunFolder):
         self, prompt: str = "", max_tokens: int | None = None, *, step: int | None = None, **options: Any
     ) -> Iterator[str]:
         """The text that continues `prompt`, as it is drawn, until the document ends; `options` are `Sampling`'s."""
-        sampling, tokenizer, ids = (
-            Sampling.checked(max_tokens=max_tokens, **options),
-            self.tokenizer,
-            self.encode(prompt),
-        )
+        sampling = Sampling.checked(max_tokens=max_tokens, **options)
+        tokenizer, ids = self.tokenizer, self.encode(prompt)
         drawn = sample(self.shared(step), ids, sampling, [] if tokenizer.unknown is None else [tokenizer.unknown])
         return tokenizer.stream(takewhile(tokenizer.boundary.__ne__, drawn), after=ids[-8:])
 

@@ -30,7 +30,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    hosts: Any = None
+    hosts: Any = None  # the gloo group
 
     @property
     def is_rank0(self) -> bool:
@@ -54,14 +54,14 @@ class World:
         return int(largest)
 
     def broadcast(self, value: Shared) -> Shared:
-        """The leader's `value`."""
+        """Rank 0's `value`."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self.hosts)
         return box[0]
 
     def on_rank0(self, action: Callable[[], Shared]) -> Shared | None:
-        """Have the leader alone do `action`. If it is refused, every process raises the same error."""
+        """Have rank 0 alone do `action`. If it is refused, every process raises the same error."""
         result, refusal = None, None
         try:
             result = action() if self.is_rank0 else None

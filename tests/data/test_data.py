@@ -21,13 +21,17 @@ from hypothesis import strategies as st
 import neurobench as nb
 from neurobench.config.sections import DataConfig
 from neurobench.data.batches import TrainingBatches, held_out_batches
-from neurobench.data.folders import local_files
-from neurobench.data.formats import read_file
+from neurobench.data.formats import read_records, text_pieces
+from neurobench.data.sources import local_files
 from neurobench.data.stories import WORDS
 from neurobench.data.tokenizer import char_tokenizer
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff"), max_size=40)
 DOCUMENTS = [f'Café number {index}; "so" she said,\nand left.' for index in range(40)]
+
+
+def read_file(path):
+    return text_pieces(read_records([path], DataConfig()), DataConfig())
 
 
 def config(source, **data):
@@ -53,7 +57,7 @@ def test_tables_give_back_their_documents(texts, kind, mark, ascii_only):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "a.jsonl" if kind == "jsonl" else "a.csv")
         path.write_bytes(("\ufeff" * mark + content).encode())
-        assert [piece.text for piece in read_file(path, DataConfig())] == [text for text in texts if text.strip()]
+        assert [piece.text for piece in read_file(path)] == [text for text in texts if text.strip()]
 
 
 @given(TEXT.filter(str.strip), st.sampled_from(["bpe", "byte"]), st.floats(0.05, 0.5))
@@ -143,7 +147,7 @@ def test_a_file_with_no_telling_name_is_known_by_its_start(tmp_path, name):
     (path := tmp_path / ("xaa.gz" if name.endswith("gz") else "xaa")).write_bytes(
         CONTAINERS[name]([{"text": "One"}] * 2)
     )
-    assert [piece.text for piece in read_file(path, DataConfig())] == ["One", "One"]
+    assert [piece.text for piece in read_file(path)] == ["One", "One"]
 
 
 SPELLINGS = {
@@ -174,7 +178,7 @@ def test_conversations_in_any_spelling_from_any_container(tmp_path, spelling, na
 def test_a_json_array_is_read_an_item_at_a_time(tmp_path):
     texts = [f"{number} " + "long ] , words " * number for number in range(0, 9000, 300)]
     (tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in texts]))
-    assert "".join(piece.text for piece in read_file(tmp_path / "a.json", DataConfig())) == "".join(texts)
+    assert "".join(piece.text for piece in read_file(tmp_path / "a.json")) == "".join(texts)
 
 
 @given(
@@ -188,7 +192,7 @@ def test_the_marker_separates_the_documents_of_a_text_file(texts, line_end, offs
         Path(folder, "a.txt").write_bytes(
             "".join(f"{text}{line_end}<|endoftext|>{line_end}" for text in texts).encode()
         )
-        pieces = read_file(Path(folder, "a.txt"), DataConfig())
+        pieces = read_file(Path(folder, "a.txt"))
         assert "".join("\0" * starts + text for text, starts in pieces).split("\0")[1:] == texts
 
 
@@ -205,7 +209,7 @@ def test_the_marker_stays_text_in_a_field(tmp_path):
 def test_quotes_in_a_plain_tsv_are_text(tmp_path, texts, ids):
     lines = [f"{number}\t{text}" if ids else text for number, text in enumerate(["text", *texts])]
     (tmp_path / "a.tsv").write_text("\n".join(lines) + "\n")
-    assert [piece.text for piece in read_file(tmp_path / "a.tsv", DataConfig())] == texts
+    assert [piece.text for piece in read_file(tmp_path / "a.tsv")] == texts
 
 
 def test_linked_folders_are_read_once(tmp_path):

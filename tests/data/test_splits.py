@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import neurobench as nb
 from neurobench.data import sources as hub
-from neurobench.data.folders import SPLIT_WORDS, named_splits
 from neurobench.data.messages import read_conversations
+from neurobench.data.sources import SPLIT_WORDS, named_splits
 from neurobench.experiments.workers.trials import tuning_corpus
 from neurobench.trainer.loop import fit
 
