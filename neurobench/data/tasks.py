@@ -165,7 +165,7 @@ def write_documents(cfg: Config, documents: list[Document], folder: Path) -> Non
 class CorpusWriter(NamedTuple):
     """A task that writes a whole corpus: `write(cfg, folder, legacy)`."""
 
-    write: Callable[[Config, Path, bool], None]
+    write: Callable[..., None]
     fills_context: bool = False  # every document has `model.context` tokens
 
 

@@ -14,9 +14,8 @@ from torch import Tensor
 from ..config.config import Config
 from ..data.batches import row_length
 from ..data.corpus import Corpus
-from ..experts.metabolism import dead_fraction, gini
 from ..kernels.loss import IGNORE
-from ..layers.signals import Signal, tap
+from ..layers.signals import Signal, dead_fraction, gini, tap
 from ..model.language_model import LanguageModel, positions
 from ..trainer.held_out import BINS, held_out_passes, token_scores
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NEURON_AXES', 'LOOP_ADVICE', 'Signal', 'Edit', 'SignalError', 'Tap', 'EditedPass', 'edited_pass', 'require_edit_acts',
-           'tap']
+           'gini', 'dead_fraction', 'tap']
 
 # %% ../../nbs/06_layers/01_signals.ipynb #f56ba861
 from collections.abc import Callable, Collection, Iterator
@@ -209,6 +209,15 @@ def _try_once(model: Any, layers: Collection[int], names: Collection[str]) -> No
         for layer, name in set(product(layers, names)) - tried:
             require_edit_acts(model, layer, name)
             tried.add((layer, name))
+
+# %% ../../nbs/06_layers/01_signals.ipynb #fde68768
+def gini(shares: Tensor, alive: Tensor) -> Tensor:
+    gaps = (shares[:, None] - shares).abs() * (alive[:, None] & alive)
+    return gaps.sum() / (2 * alive.sum() * (shares * alive).sum())
+
+
+def dead_fraction(shares: Tensor, alive: Tensor) -> Tensor:
+    return (alive & (10 * shares * alive.sum() < (shares * alive).sum())).sum() / alive.sum()
 
 # %% ../../nbs/06_layers/01_signals.ipynb #eb657dae
 @contextmanager

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, cli
+from helpers import TINY, cli, words
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -226,3 +226,16 @@ def test_a_malformed_task_is_named(task, message):
     nb.register_task("bad")(task)
     with pytest.raises(nb.NeurobenchError, match=f"task 'bad'.*{message}"):
         nb.prepare(config("bad"))
+
+
+def test_a_job_trains_on_a_task_and_another_scores_it_at_a_greater_length(tmp_path):
+    (plugin := tmp_path / "task.py").write_text(PARITY)
+    settings = words(TINY | {"data.source": "parity", "data.documents": 300, "data.length": 6})
+    assert not cli("run", "train", *settings, f"plugin={plugin}", "--out", tmp_path / "job").returncode
+    (config_file,) = (tmp_path / "job").rglob("config.json")
+    run = nb.Run(config_file.parent)
+    request = [f"run={run.path}", "source=parity", "length=20", "include=positions", f"plugin={run.path / 'plugin.py'}"]
+    assert not cli("run", "evaluate", *request, "--out", tmp_path / "scores").returncode
+    nb.load_plugin(plugin)
+    stored = json.loads((tmp_path / "scores" / "evaluation.json").read_text())["scores"]
+    assert stored["loss"] == pytest.approx(nb.evaluate(run, source="parity", length=20)["loss"])

@@ -194,7 +194,7 @@ def test_a_zip_a_spreadsheets_table_and_the_command_agree(finished, bundle):
     table = "\ufeffBaselines;\r\n\r\n eval task;RANDOM BASELINE\r\nPick;33,3\r\n;\r\nwho ;50 %\r\nspell;0\r\nword;0\r\n"
     (bundle / "eval_meta_data.csv").write_bytes(table.encode())
     archive = shutil.make_archive(bundle, "zip", bundle.parent, bundle.name)
-    printed = CliRunner().invoke(app, [str(finished.path), archive, "--max-per-task=5", "--json"]).stdout
+    printed = CliRunner().invoke(app, ["core", str(finished.path), archive, "--max-per-task=5", "--json"]).stdout
     assert json.loads(printed) == expected and [row["examples"] for row in expected["tasks"]] == [5] * 4
     assert core_score(finished, archive, 5, tasks="who")["core"] == expected["tasks"][1]["centred"]
 

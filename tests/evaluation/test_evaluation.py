@@ -203,3 +203,17 @@ def test_the_job_writes_every_part_and_overwrites_only_its_own_results(finished,
     EvaluateJob.of(parameters).check()
     with pytest.raises(nb.NeurobenchError, match="has a report.html that is not this evaluation's"):
         run_job("evaluate", parameters | {"step": 0})
+
+
+def test_layers_that_differ_are_each_scored_as_what_they_are(tiny, tmp_path):
+    @nb.register_attention("average")
+    class Average(nb.Attention):
+        def forward(self, x, state, span):
+            return self.recur(x.new_tensor(0.5), x, state, span)
+
+    layers = {"model.n_layers": 4, "model.attention": "average,softmax", "model.bank": "swiglu,moe", "train.steps": 2}
+    evaluation = Evaluation(nb.train(tiny.override(layers), tmp_path, progress=False), max_length=64, trials=2)
+    found = evaluation.scores()
+    assert evaluation.experts.groupby("layer").share.sum().to_dict() == pytest.approx({1: 1, 3: 1})
+    assert found["state_bytes_per_token"] == 2 * 2 * 16 * 4  # a key and a value in each of two layers
+    assert np.isfinite(list(found.values())).all()

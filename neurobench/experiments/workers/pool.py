@@ -24,9 +24,11 @@ from ...config.config import Config
 from ...errors import NeurobenchError
 from ..settings import WorkerSettings
 from .worker import Outcome, Task, Worker, perform
-from ...model.sizing import count_parameters, memory_of
+from ...model.block import seeded
+from ...model.sizing import memory_of
 from ...runs.stopping import deferred_stop
 from ...trainer.devices import pick_device
+from ...trainer.memory import training_bytes
 
 # %% ../../../nbs/17_experiments/03_workers/01_pool.ipynb #a03e9e2d
 def local_worker(device: str | None, index: int, threads: int) -> Worker:
@@ -90,10 +92,11 @@ def serve() -> None:
 
 # %% ../../../nbs/17_experiments/03_workers/01_pool.ipynb #8984bf80
 def _bytes_needed(cfg: Config) -> float:
-    shape = cfg.model
-    tokens = cfg.train.batch_size * shape.context
-    activations = 4 * tokens * shape.n_layers * (16 * shape.d_model + 8 * shape.d_hidden)
-    return 6e8 + 2 * (16 * count_parameters(cfg) + activations)
+    try:
+        with seeded(0, "memory"):
+            return 6e8 + 2 * training_bytes(cfg)  # Python with torch, and room for what is not saved for backward
+    except Exception:  # training reports a layer that cannot run
+        return float("inf")
 
 
 def default_workers(configs: Iterable[Config], threads: int) -> int:

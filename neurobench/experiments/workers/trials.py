@@ -29,7 +29,7 @@ from ..statistics.validity import overfitting, step_tokens
 from .pool import Pool
 from .worker import Outcome, Task
 from ...model.block import seeded
-from ...model.sizing import count_parameters, step_flops
+from ...model.sizing import step_flops
 from ...runs.code import Code
 from ...runs.files import append_row, digest, read_rows, write_json
 from ...runs.folder import RunFolder, origin_of
@@ -37,7 +37,7 @@ from ...runs.identity import find_run
 from ...trainer.behaviour import code_of, portable_code, sees_the_future
 from ...trainer.launch import launch
 from ...trainer.loop import fit, identify
-from ...trainer.memory import saved_bytes
+from ...trainer.memory import training_bytes
 from ...trainer.run import Run
 
 # %% ../../../nbs/17_experiments/03_workers/02_trials.ipynb #9b5ab66f
@@ -86,9 +86,7 @@ def own_score(run: Run, metric: str) -> dict[str, float]:
 # %% ../../../nbs/17_experiments/03_workers/02_trials.ipynb #4e0ee758
 def _costs(run: Run) -> dict[str, float]:
     cfg = run.config
-    tokens = min(cfg.model.context, 128)
-    kept = saved_bytes(run.model(), tokens, "fp32") * cfg.train.batch_size * cfg.model.context / tokens
-    return {"flops": step_flops(cfg) * cfg.train.decay_steps, "bytes": 16 * count_parameters(cfg) + kept}
+    return {"flops": step_flops(cfg) * cfg.train.decay_steps, "bytes": training_bytes(cfg, run.model())}
 
 
 def speed(run: RunFolder) -> float:
