@@ -39,7 +39,7 @@ def table(rows: Iterable[Mapping[str, Any]], escape: Callable[[str], str] = str)
     """A column for each key. Cells are taken as Markdown, unless `escape` is `plain` or `backslashed`."""
     rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    values = [columns, *([row.get(key) for key in columns] for row in rows)]
+    values: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in rows)]
     lines = [[escape(_shown(value)).replace("|", "\\|") for value in line] for line in values]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])

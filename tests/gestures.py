@@ -2,6 +2,8 @@
 
 import json
 
+from neurobench.bench.browser import SESSION
+
 HOSTILE = "</script><img src=x onerror=window.ran=1>"
 SHORTCUTS = "a b dd x m 1 ii 00 z"  # each is a command of JupyterLab's
 
@@ -45,6 +47,16 @@ def compose(box, text):
 
 def press(view, name):
     view.get_by_role("button", name=name, exact=True).click()
+
+
+def ask_kernel(page, expression, code=""):
+    """Run `code` in the page's kernel, and return `expression`, which JSON must be able to hold."""
+    wanted = {"it": f"__import__('json').dumps({expression}).encode().hex()"}
+    request = {"code": code, "silent": True, "user_expressions": wanted}
+    reply = page.evaluate(f"async (request) => (await {SESSION}.kernel.requestExecute(request).done).content", request)
+    answer = reply.get("user_expressions", {}).get("it", reply)
+    assert answer["status"] == "ok", f"{answer.get('ename')}: {answer.get('evalue')}"
+    return json.loads(bytes.fromhex(answer["data"]["text/plain"].strip("'")))
 
 
 def cell(panel, token, row, tokens, rows):

@@ -50,11 +50,12 @@ def train_baseline(corpus: str | Path, steps: int = 2000) -> float:
     text = Path(corpus).read_text(encoding="utf-8")
     index = {character: place for place, character in enumerate(sorted(set(text)))}
     ids = torch.tensor([index[character] for character in text])
-    windows, held_out = ids[: len(ids) * 9 // 10].unfold(0, CONTEXT + 1, 1), ids[len(ids) * 9 // 10 :]
+    training, held_out = ids.tensor_split([len(ids) * 9 // 10])
+    windows = training.unfold(0, CONTEXT + 1, 1)
     model = Transformer(len(index))
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == axes], "weight_decay": 0.1 * (axes - 1)}
-        for axes in (1, 2)
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     for step in range(steps):

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .timing import Rows, in_turn, seconds
+from .timing import Tables, in_turn, timed
 from ..config.config import Config
 from ..data.cache import recipe
 from ..data.tokenizer import Tokenizer, train_bpe
@@ -59,20 +59,20 @@ def _in_new_process(source: Path, tokenizer: Path) -> float:
         return pool.submit(_peak_megabytes, source, tokenizer).result()
 
 
-def bench_corpus(device: torch.device, small: bool) -> Iterator[tuple[str, Rows]]:
+def bench_corpus(device: torch.device, small: bool) -> Tables:
     size = 0.1 if small else 20
     with tempfile.TemporaryDirectory() as scratch:
-        documents, file = list(_documents(size)), Path(scratch, "tokenizer.json")
-        file.write_text((tokenizer := train_bpe(documents[:2000], 8192)).to_json(), encoding="utf-8")
+        documents = list(_documents(size))
+        tokenizer = train_bpe(documents[:2000], 8192)
+        file = Path(scratch, "tokenizer.json")
+        file.write_text(tokenizer.to_json(), encoding="utf-8")
         sides = {"tokenizers' encode_batch_fast": partial(_tokenize, tokenizer, documents)}
         for suffix in ("txt", "jsonl"):
             sides[f"prepare, .{suffix}"] = partial(_build, _write(Path(scratch, f"a.{suffix}"), size), file)
-        rows = in_turn({name: partial(seconds, side, device) for name, side in sides.items()}, 1 if small else 5)
+        rows = in_turn(timed(sides, device), 1 if small else 5)
         shares = [{"side": row["side"], "ms": row["ms"], "share of its rate": 1 / row["times ours"]} for row in rows]
         yield f"preparing about {size} MB, BPE of {tokenizer.vocab_size:,}", shares
         if not small and sys.platform == "linux":
             sources = (_write(Path(scratch, "a.jsonl"), megabytes) for megabytes in (size, 10 * size))
-            peaks = [
-                {"MB of JSONL": each.stat().st_size / 1e6, "peak MB": _in_new_process(each, file)} for each in sources
-            ]
-            yield "memory while preparing", peaks
+            peaks = ({"MB of JSONL": at.stat().st_size / 1e6, "peak MB": _in_new_process(at, file)} for at in sources)
+            yield "memory while preparing", list(peaks)

@@ -58,11 +58,16 @@ class Guard:
     """ASGI middleware. A server also goes by the address on which it was reached."""
 
     def __init__(self, app: ASGIApp, limits: Limits, names: Collection[str] = ()) -> None:
-        self.app, self.limits, self.names, self.waiting = app, limits, {*LOOPBACK, *map(str.lower, names)}, 0
+        self.app = app
+        self.limits = limits
+        self.names = {*LOOPBACK, *map(str.lower, names)}
+        self.waiting = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, limits = Request(scope, receive), self.limits
-        scope["waiting"], names = self.waiting, {*self.names, scope["server"][0]}
+        request = Request(scope, receive)
+        limits = self.limits
+        names = {*self.names, scope["server"][0]}
+        scope["waiting"] = self.waiting
         with suppress(ClientDisconnect):
             if reason := foreign(request.headers.get("host", ""), request.headers.get("origin"), names):
                 await refusal(403, reason)(scope, receive, send)
@@ -80,12 +85,14 @@ class Guard:
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
-        answering, gone = asyncio.ensure_future(self.app(scope, inbox.get, send)), asyncio.ensure_future(receive())
+        answering = asyncio.ensure_future(self.app(scope, inbox.get, send))
+        gone = asyncio.ensure_future(receive())
         self.waiting += 1
         try:
             done, _ = await asyncio.wait([answering, gone], return_when=asyncio.FIRST_COMPLETED)
         finally:
             self.waiting -= 1
-            answering.cancel(), gone.cancel()
+            answering.cancel()
+            gone.cancel()
         if answering in done:
             answering.result()

@@ -102,11 +102,15 @@ def accept(speaker: Speaker, body: Any, key: str, limits: Limits) -> tuple[Reque
     """The request in `body`, whose `key` is `messages` or `prompt`, and its unread reply."""
     if not isinstance(body, dict) or key not in body:
         raise NeurobenchError(f"the request must be a JSON object with `{key}`")
-    prompt, request = body[key], _request({name: value for name, value in body.items() if name != key})
+    request = _request({name: value for name, value in body.items() if name != key})
+    prompt = body[key]
     if key == "messages":
-        limits.require("messages", len(prompt := conversation(prompt, "messages")))
-    elif not isinstance(prompt := prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt, str):
-        raise NeurobenchError("prompt: must be one text")
+        prompt = conversation(prompt, "messages")
+        limits.require("messages", len(prompt))
+    else:
+        prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+        if not isinstance(prompt, str):
+            raise NeurobenchError("prompt: must be one text")
     limits.require("max_tokens", request.max_tokens or 0)
     reply = speaker.reply(prompt, request, request.stop, request.signals)
     limits.require("prompt_tokens", len(reply.prompt))

@@ -37,8 +37,9 @@ class Answer:
 
     def __init__(self, request: Request, reply: Reply, chat: bool) -> None:
         self.request, self.reply, self.chat = request, reply, chat
+        prefix = "chatcmpl" if chat else "cmpl"
         kind = ("chat.completion.chunk" if request.stream else "chat.completion") if chat else "text_completion"
-        self.head = {"id": f"{'chat' * chat}cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
+        self.head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
         self.head["model"] = reply.speaker.about()["model"]
 
     def part(self, tokens: Sequence[Token], finish: str | None = None, first: bool = False) -> dict[str, Any]:
@@ -79,7 +80,8 @@ _PAGE = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-an
 
 
 def application(speaker: Speaker, limits: Limits) -> fastapi.FastAPI:
-    app, worker = fastapi.FastAPI(openapi_url=None), ThreadPoolExecutor(1)
+    app = fastapi.FastAPI(openapi_url=None)
+    worker = ThreadPoolExecutor(1)
 
     async def drawn(reply: Reply) -> AsyncIterator[Token]:
         tokens = iter(reply)
@@ -90,7 +92,8 @@ def application(speaker: Speaker, limits: Limits) -> fastapi.FastAPI:
     @app.post("/v1/chat/completions")
     async def complete(http: fastapi.Request) -> Response:
         with reading("the request is not JSON", ValueError, RecursionError, encoding_advice="send it as UTF-8"):
-            body, chat = await http.json(), "/chat/" in http.url.path
+            body = await http.json()
+        chat = "/chat/" in http.url.path
         request, reply = await asyncio.to_thread(accept, speaker, body, "messages" if chat else "prompt", limits)
         answer = Answer(request, reply, chat)
         if request.stream:
@@ -146,7 +149,8 @@ def serving(
     allow_hosts: Collection[str] = (),
 ) -> Iterator[str]:
     """Within the block, serve `run` at the address that is yielded. `allow_hosts` are other names for this machine."""
-    limits, host = limits or Limits(), host or "127.0.0.1"
+    limits = limits or Limits()
+    host = host or "127.0.0.1"
     app = Guard(application(Speaker(run, step), limits), limits, [host, *allow_hosts])
     server = _Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
     with _listen(host, port) as listener:

@@ -8,13 +8,14 @@ __all__ = ['lab_site', 'manual_site']
 # %% ../../nbs/25_site/07_contents.ipynb #11cd2a8b
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ..errors import NeurobenchError
 from ..markup import table
-from .api import Module, anchor, api_index, module_section, read_modules
+from .api import MECHANISMS, Module, anchor, api_index, module_section, read_modules
 from .pages import Page, read_page
 from .reference import mechanisms_page, settings_page
 from .rendering import Site
@@ -30,7 +31,8 @@ def _section(site: Site, title: str, sources: Iterable[Path]) -> dict[str, Any]:
 
 def _read(site: Site, sources: Iterable[Path]) -> None:
     for source in sources:
-        page, place = read_page(source), site.place_of(source)
+        page = read_page(source)
+        place = site.place_of(source)
         if place in site.pages:
             raise NeurobenchError(f"{source}: another page has this name; rename it")
         page.summary, page.body = (site.linked(text, source, place) for text in (page.summary, page.body))
@@ -89,9 +91,11 @@ def lab_site(lab: Path) -> Site:
 # %% ../../nbs/25_site/07_contents.ipynb #a30b44fa
 def _place_modules(site: Site, modules: Sequence[Module]) -> None:
     for module in modules:
-        site.places.setdefault(module.notebook.parent, f"api/{module.package}.md")
+        place = f"api/{module.package}.md#{anchor(module.name)}"
+        for folder in module.notebook.parents[: module.name.count(".")]:
+            site.places.setdefault(folder, place)
         if not module.has_page:
-            site.places[module.notebook] = f"api/{module.package}.md#{anchor(module.name)}"
+            site.places[module.notebook] = place
 
 
 def _api(site: Site, modules: Sequence[Module]) -> dict[str, Any]:
@@ -103,14 +107,22 @@ def _api(site: Site, modules: Sequence[Module]) -> dict[str, Any]:
 
 
 def _chapter(module: Module) -> str:
-    mechanism = module.package in ("neurons", "attention", "synapses", "model")
-    return "Mechanisms" if mechanism else "Kernels" if module.package == "kernels" else "Methods"
+    if module.package in (*MECHANISMS, "model"):
+        return "Mechanisms"
+    return "Kernels" if module.package == "kernels" else "Methods"
+
+
+def _by_folder(site: Site, title: str, modules: Iterable[Module]) -> dict[str, Any]:
+    folders: dict[str, list[Path]] = {}
+    for module in modules:
+        folders.setdefault(module.name.rpartition(".")[0] or module.package, []).append(module.notebook)
+    return {"section": title, "contents": [_section(site, *folder) for folder in folders.items()]}
 
 # %% ../../nbs/25_site/07_contents.ipynb #fd04aae4
 def manual_site(root: Path) -> Site:
     """Everything in the checkout at `root`."""
     root = root.resolve()
-    readme, nbs, lab = root / "README.md", root / "nbs", root / "nbs/lab"
+    readme, nbs, lab = (root / name for name in ("README.md", "nbs", "nbs/lab"))
     if not (readme.exists() and (modules := read_modules(nbs))):
         raise NeurobenchError(f"{root}: is no checkout of neurobench; the manual is built from one")
     site = Site(root, "neurobench", places={readme: "index.md", nbs: "api/index.md", lab: "nbs/lab/index.md"})
@@ -122,17 +134,14 @@ def manual_site(root: Path) -> Site:
         "Manual": [*manual, *root.glob("CHANGELOG.md")],
         "The lab": _lab_files(lab),
     }
-    for title in ("Mechanisms", "Kernels", "Methods"):
-        chapters[title] = [module.notebook for module in modules if module.has_page and _chapter(module) == title]
     sections = {title: _section(site, title, sources) for title, sources in chapters.items()}
+    shown = [module for module in modules if module.has_page]
+    for title in ("Mechanisms", "Kernels", "Methods"):
+        sections[title] = _by_folder(site, title, (module for module in shown if _chapter(module) == title))
     sections["The lab"]["contents"].insert(0, {"text": "All pages", "href": site.places[lab]})
     site.places[nbs / "guide"] = sections["Guide"]["contents"][0]
     site.pages[site.places[lab]] = _lab_index(site, lab)
-    site.sidebar = [
-        {"text": "Overview", "href": "index.md"},
-        *sections.values(),
-        _parameters(site),
-        _api(site, modules),
-    ]
-    _read(site, [readme, *(source for sources in chapters.values() for source in sources)])
+    overview = {"text": "Overview", "href": "index.md"}
+    site.sidebar = [overview, *sections.values(), _parameters(site), _api(site, modules)]
+    _read(site, [readme, *chain(*chapters.values()), *(module.notebook for module in shown)])
     return site

@@ -9,9 +9,10 @@ __all__ = ['default_lab', 'file_job']
 import html
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from ..errors import NeurobenchError
 from ..markup import fenced, plain, table
@@ -25,17 +26,16 @@ def default_lab() -> Path:
 
 # %% ../../nbs/25_site/02_filing.ipynb #e7a795ca
 def _merged(records: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, str]:
-    values: dict[str, dict[str, dict[str, None]]] = {}
+    values: dict[str, dict[str, list[str]]] = {}  # by key and arm
     arms = set()
     for arm, record in records:
         arms.add(arm)
         for key, value in portable(record).items():
-            values.setdefault(key, {}).setdefault(arm, {})[value if isinstance(value, str) else json.dumps(value)] = (
-                None
-            )
+            text = value if isinstance(value, str) else json.dumps(value)
+            values.setdefault(key, {}).setdefault(arm, []).append(text)
     merged = {}
     for key, by_arm in values.items():
-        texts = {arm: ", ".join(seen) for arm, seen in by_arm.items()}
+        texts = {arm: ", ".join(dict.fromkeys(seen)) for arm, seen in by_arm.items()}
         same = len(texts) == len(arms) and len(set(texts.values())) == 1
         merged[key] = texts.popitem()[1] if same else "; ".join(f"{arm}: {text}" for arm, text in texts.items())
     return merged
@@ -50,27 +50,30 @@ def _starts(run: RunFolder) -> list[dict[str, Any]]:
     ]
 
 
-def _appendix(record: Record) -> list[str]:
-    def listed(values: Mapping[str, str]) -> str:
-        return table(({"Name": key, "Value": value} for key, value in values.items()), escape=plain)
+def _listed(values: Mapping[str, str]) -> str:
+    return table(({"Name": key, "Value": value} for key, value in values.items()), escape=plain)
 
+
+def _appendix(record: Record, plugin: Path | None) -> Iterator[str]:
+    parameters = record.parameters
+    note = "Files outside the working directory are named without their folders."
+    if plugin:
+        place = plugin.resolve()
+        parameters = parameters | {
+            "plugin": str(place.relative_to(Path.cwd()) if Path.cwd() in place.parents else place)
+        }
+        note += f" [The plugin]({quote(plugin.name)}) is beside this page."
+    yield f"## Command\n\n{note}\n\n{fenced(command_for(record.job, parameters), 'sh')}"
+    if record.runs:
+        settings = _listed(_merged((arm, run.config.flat()) for arm, run in record.runs))
+        yield f"## Settings\n\n<details><summary>All that act</summary>\n\n{settings}\n\n</details>"
+    if sources := [fenced(without_folders(code), "python") for code in record.sources]:
+        yield "\n\n".join(["## Code", *sources])
     about = {"job": record.job, "ended": f"{record.ended:%Y-%m-%d %H:%M} UTC", "runs": str(len(record.runs))}
-    provenance = about | _merged((arm, start) for arm, run in record.runs for start in _starts(run))
-    settings = listed(_merged((arm, run.config.flat()) for arm, run in record.runs))
-    command = fenced(command_for(record.job, record.parameters), "sh")
-    sources = dict.fromkeys(filter(None, (run.plugin_source for _, run in record.runs)))
-    return [
-        f"## Command\n\nFiles outside the working directory are named without their folders.\n\n{command}",
-        *[f"## Settings\n\n<details><summary>All that act</summary>\n\n{settings}\n\n</details>"] * bool(record.runs),
-        *(f"## The bank's source\n\n{fenced(without_folders(code), 'python')}" for code in sources),
-        f"## Provenance\n\n{listed(provenance)}",
-    ]
+    starts = _merged((arm, start) for arm, run in record.runs for start in _starts(run))
+    yield f"## Provenance\n\n{_listed(about | starts)}"
 
 # %% ../../nbs/25_site/02_filing.ipynb #aec8c346
-def _is_step(cell: Mapping[str, Any]) -> bool:
-    return cell["cell_type"] == "code" and not sets_parameters(cell)
-
-
 def _code_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
     source = "#| echo: false\n#| eval: false\n" + "".join(cell["source"])
     outputs = [output for output in cell["outputs"] if "data" in output]
@@ -79,20 +82,18 @@ def _code_cell(cell: Mapping[str, Any]) -> dict[str, Any]:
 
 def _first_finding(record: Record) -> str:
     shown = (output.get("data", {}).get("text/html", "") for cell in record.cells for output in cell.get("outputs", []))
-    found = re.search("<p><strong>(.*?)</strong>", "".join(next(filter(None, shown), "")))
-    return (
-        html.unescape(found[1]) if found else f"The results of the {record.job} job in {record.folder.resolve().name}."
-    )
+    if found := re.search("<p><strong>(.*?)</strong>", "".join(next(filter(None, shown), ""))):
+        return html.unescape(found[1])
+    return f"The results of the {record.job} job in {record.folder.resolve().name}."
 
 
-def _notebook(record: Record, title: str, summary: str | None) -> dict[str, Any]:
+def _notebook(record: Record, title: str, summary: str | None, plugin: Path | None) -> dict[str, Any]:
     folders = folders_of(record)
     summary = summary or cut_folders(_first_finding(record), folders)
-    opening, *closing = (
-        {"cell_type": "markdown", "source": text}
-        for text in [f"# {plain(title)}\n\n> {plain(summary)}", *_appendix(record)]
-    )
-    code = cut_folders([_code_cell(cell) for cell in record.cells if _is_step(cell)], folders)
+    texts = [f"# {plain(title)}\n\n> {plain(summary)}", *_appendix(record, plugin)]
+    opening, *closing = ({"cell_type": "markdown", "source": text} for text in texts)
+    steps = [cell for cell in record.cells if cell["cell_type"] == "code" and not sets_parameters(cell)]
+    code = cut_folders([*map(_code_cell, steps)], folders)
     cells: list[dict[str, Any]] = [
         cell | {"id": f"cell-{index}", "metadata": {}, "source": cell["source"].splitlines(keepends=True)}
         for index, cell in enumerate([opening, *code, *closing])
@@ -110,13 +111,21 @@ def file_job(
     replace: bool = False,
 ) -> Path:
     """File the finished job in `folder` as a page of `lab`, and return the page."""
-    record, lab = read_record(folder.expanduser(), notebook), (lab or default_lab()).expanduser()
+    record = read_record(folder.expanduser(), notebook)
+    lab = (lab or default_lab()).expanduser()
     title = " ".join((title or "").split()) or record.folder.resolve().name
     name = safe_name(title).replace("_", "-").strip("-").lower() or record.job
-    text = json.dumps(_notebook(record, title, summary), indent=1, ensure_ascii=False, sort_keys=True) + "\n"
     page = lab / f"{record.ended:%Y-%m-%d}-{name}.ipynb"
+    plugin = page.with_suffix(".py") if len(record.sources) == 1 and not record.parameters.get("source") else None
+    files = {
+        page: json.dumps(_notebook(record, title, summary, plugin), indent=1, ensure_ascii=False, sort_keys=True) + "\n"
+    }
+    if plugin:
+        files[plugin] = without_folders(record.sources[0])
     with locked(lab):
-        if page.exists() and page.read_bytes() != text.encode() and not replace:
-            raise NeurobenchError(f"{page}: exists and differs; give another --title, or --replace it")
-        write_text(page, text)
+        for path, text in files.items():
+            if path.exists() and path.read_bytes() != text.encode() and not replace:
+                raise NeurobenchError(f"{path}: exists and differs; give another --title, or --replace it")
+        for path, text in files.items():
+            write_text(path, text)
     return page

@@ -59,9 +59,11 @@ def read_cells(path: Path) -> list[Cell]:
     cells = []
     try:
         for cell in read_json(path)["cells"]:
-            lines, directives = "".join(cell["source"]).splitlines(), {}
+            lines = "".join(cell["source"]).splitlines()
+            directives = {}
             while cell["cell_type"] == "code" and lines and (found := re.match(r"# ?\| *([\w-]+):? *(.*)", lines[0])):
-                directives[found[1]], lines = found[2].strip(), lines[1:]
+                directives[found[1]] = found[2].strip()
+                del lines[0]
             cells.append(Cell(cell["cell_type"], "\n".join(lines), directives, cell.get("outputs", [])))
     except (KeyError, TypeError):
         raise NeurobenchError(f"{path}: is not a notebook") from None
@@ -104,10 +106,10 @@ def code_and_results(page: Page, cell: Cell) -> Iterator[str]:
 def notebook_page(
     cells: list[Cell], name: str, show_code: Callable[[Page, Cell], Iterator[str]] = code_and_results
 ) -> Page:
-    opens = bool(cells) and cells[0].kind == "markdown"
-    page = _opening(cells[0].source if opens else "", name)
+    has_opening = bool(cells) and cells[0].kind == "markdown"
+    page = _opening(cells[0].source if has_opening else "", name)
     blocks = [page.body]
-    for cell in cells[opens:]:
+    for cell in cells[1:] if has_opening else cells:
         blocks += {"markdown": [cell.source], "code": show_code(page, cell)}.get(cell.kind, [])
     page.body = "\n\n".join(blocks)
     return page

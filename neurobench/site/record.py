@@ -44,9 +44,8 @@ def _parameters(cells: list[dict[str, Any]]) -> dict[str, Any]:
         try:
             parameters[name] = ast.literal_eval(value)
         except ValueError:
-            raise NeurobenchError(
-                f"the job's {name} is computed, so no command gives it; write its value out"
-            ) from None
+            message = f"the job's {name} is computed, so no command gives it; write its value out"
+            raise NeurobenchError(message) from None
     return parameters
 
 # %% ../../nbs/25_site/01_record.ipynb #681b5231
@@ -78,6 +77,14 @@ class Record:
     ended: datetime
     runs: list[tuple[str, RunFolder]]
 
+    @property
+    def sources(self) -> list[str]:
+        """The user's code as the job ran it: the job's one plugin, or in an older folder those of its runs."""
+        if (whole := self.folder / "plugin.py").exists():
+            with reading(whole):
+                return [whole.read_text(encoding="utf-8-sig")]
+        return list(dict.fromkeys(filter(None, (run.plugin_source for _, run in self.runs))))
+
 
 def read_record(folder: Path, notebook: Path | None = None) -> Record:
     """The job in `folder`. Plain papermill leaves its `notebook` elsewhere."""
@@ -87,16 +94,18 @@ def read_record(folder: Path, notebook: Path | None = None) -> Record:
         raise NeurobenchError(f"{folder}: holds no finished job; {advice}")
     path = max(found, key=lambda path: path.stat().st_mtime)
     try:
-        cells, run = (content := read_json(path))["cells"], content["metadata"]["papermill"]
-        job, ended = Path(run["input_path"]).stem, run["end_time"]
-        parameters = _parameters(cells)
+        content = read_json(path)
+        execution = content["metadata"]["papermill"]
+        job = Path(execution["input_path"]).stem
+        ended = execution["end_time"]
+        parameters = _parameters(content["cells"])
     except (KeyError, TypeError, SyntaxError):
         raise NeurobenchError(f"{path}: is not a notebook that papermill executed") from None
     with reading(folder, KeyError, TypeError):
         runs = _runs(job, folder, parameters)
-    if run.get("exception") or not ended:
+    if execution.get("exception") or not ended:
         raise NeurobenchError(f"{path}: did not run to its end; run the job again")
-    record = Record(folder, job, cells, parameters, datetime.fromisoformat(ended), runs)
+    record = Record(folder, job, content["cells"], parameters, datetime.fromisoformat(ended), runs)
     for _, run in runs if job != "evaluate" else []:
         started = [datetime.fromisoformat(start["time"]) for start in run.provenance["starts"]]
         if run.status == "running" or any(time > record.ended for time in started):
@@ -151,8 +160,10 @@ def command_for(job: str, parameters: dict[str, Any]) -> str:
         typed = {key: value for key, value in overrides.items() if not isinstance(value, str)}
         given |= {key: value for key, value in overrides.items() if key not in typed}
         given |= {"overrides": typed} if typed else {}
-    words = [_word(key, value) for key, value in given.items()]
     lines = [f"neurobench run {job}"]
-    for word in map(shlex.quote, words):
-        lines[-1:] = [f"{lines[-1]} {word}"] if len(lines[-1] + word) < 84 else [lines[-1], f"    {word}"]
+    for word in (shlex.quote(_word(key, value)) for key, value in given.items()):
+        if len(lines[-1] + word) < 84:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"    {word}")
     return " \\\n".join(lines)

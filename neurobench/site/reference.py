@@ -17,7 +17,7 @@ from ..config.presets import PRESETS
 from ..config.sections import DataConfig, ModelConfig, MoeConfig, SynapseConfig, TrainConfig
 from ..jobs.parameters import NOTEBOOKS, job_class
 from ..markup import table
-from ..registry.names import attentions, banks, tasks
+from ..registry.names import attentions, banks, metrics, tasks
 from ..registry.settings import Except, Settings
 from .pages import Page
 
@@ -29,51 +29,47 @@ def _value(value: Any) -> str:
 
 
 def _bound(value: float | str) -> str:
-    power = isinstance(value, int) and value > 9999 and value.bit_count() == 1
-    return f"2^{int(value).bit_length() - 1}^" if power else value if isinstance(value, str) else f"{value:g}"
+    if isinstance(value, int) and value > 9999 and value.bit_count() == 1:
+        return f"2^{value.bit_length() - 1}^"
+    return value if isinstance(value, str) else f"{value:g}"
 
 
 def _allowed(field: FieldInfo) -> str:
     kinds = (field.annotation, *get_args(field.annotation))
     if choices := [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]:
         return ", ".join(map(_value, choices))
-    bounds = {
-        name: getattr(bound, name)
-        for bound in field.metadata
-        for name in ("ge", "gt", "le", "lt")
-        if hasattr(bound, name)
-    }
+    names = ("ge", "gt", "le", "lt")
+    bounds = {name: getattr(bound, name) for bound in field.metadata for name in names if hasattr(bound, name)}
     if not bounds:
         return "`true`, `false`" if bool in kinds else ""
-    low, high = bounds.get("ge", bounds.get("gt", "−∞")), bounds.get("le", bounds.get("lt", "∞"))
-    return (
-        ("\\[" if "ge" in bounds else "(") + f"{_bound(low)},\u00a0{_bound(high)}" + ("\\]" if "le" in bounds else ")")
-    )
+    low = f"\\[{_bound(bounds['ge'])}" if "ge" in bounds else f"({_bound(bounds.get('gt', '−∞'))}"
+    high = f"{_bound(bounds['le'])}\\]" if "le" in bounds else f"{_bound(bounds.get('lt', '∞'))})"
+    return f"{low},\u00a0{high}"
 
 
 def _prerequisite(requires: str | Mapping[str, Collection[Any]] | None) -> str:
     if isinstance(requires, str):
         return f"`{requires}` is not off"
     return " and ".join(
-        f"`{key}` is {'not ' * isinstance(allowed, Except)}{' or '.join(map(_value, allowed))}"
+        f"`{key}` {'is not' if isinstance(allowed, Except) else 'is'} {' or '.join(map(_value, allowed))}"
         for key, allowed in (requires or {}).items()
     )
 
 # %% ../../nbs/25_site/04_reference.ipynb #0d1c79b3
-def _table(group: type[Settings], names: Collection[str] | None = None) -> str:
-    roles, rows = group.roles(), []
+def _table(group: type[Settings]) -> str:
+    roles = group.roles()
+    rows = []
     for name, field in group.model_fields.items():
         role = roles[key := f"{group.section}.{name}"]
-        notes = [f"*Acts if* {_prerequisite(role.requires)}."] if role.requires else []
+        notes = [f"{role.description}."] if role.description else []
+        notes += [f"*Acts if* {_prerequisite(role.requires)}."] if role.requires else []
         notes += [] if role.affects_result else ["*Does not change the result.*"]
-        meaning = " ".join([f"{role.description}.", *notes])
-        if names is None or name in names:
-            values = {"Default": _value(field.default), "Allowed": _allowed(field), "Off": _value(role.off)}
-            rows.append({"Key": _value(key.removeprefix("job.")), **values, "Meaning": meaning})
+        values = {"Default": _value(field.default), "Allowed": _allowed(field), "Off": _value(role.off)}
+        rows.append({"Key": _value(key.removeprefix("job.")), **values, "Meaning": " ".join(notes)})
     return table(rows) if rows else ""
 
 # %% ../../nbs/25_site/04_reference.ipynb #7e0dcd11
-def _members() -> Iterator[str]:
+def _registered() -> Iterator[str]:
     for registry in (banks, attentions, tasks):
         owners: dict[type[Settings], list[str]] = {}
         for name, entry in registry.items():
@@ -83,13 +79,16 @@ def _members() -> Iterator[str]:
             yield _table(group) or "No settings."
             for borrowed, when in group.borrows.items():
                 yield f"If {_prerequisite(when)}, these act too: {', '.join(map(_value, borrowed.roles()))}."
+    if metrics:
+        yield "## Metrics"
+        yield table({"Name": _value(name), "Better": entry.better} for name, entry in metrics.items())
 
 
 def settings_page() -> Page:
     blocks = ["Defaults are those of a file that names no preset. An override that cannot act is refused."]
     for section in (ModelConfig, DataConfig, TrainConfig, SynapseConfig, MoeConfig):
         blocks += [f"## Section `{section.section}`", listed] if (listed := _table(section)) else []
-    blocks += _members()
+    blocks += _registered()
     for name in sorted(
         file.name.removesuffix(".ipynb") for file in NOTEBOOKS.iterdir() if file.name.endswith(".ipynb")
     ):
@@ -104,8 +103,8 @@ def settings_page() -> Page:
 def mechanisms_page() -> Page:
     rows = []
     for row in mechanisms().values():
-        needs = f" *Needs* {_prerequisite({key: [value] for key, value in row.needs.items()})}." if row.needs else ""
-        does = f"{row.description}.{needs.replace('` is `', '=')}"
+        needs = " and ".join(f"`{key}={_value(value).strip('`')}`" for key, value in row.needs.items())
+        does = f"{row.description}. *Needs* {needs}." if needs else f"{row.description}."
         rows.append({"Switch": _value(row.switch), "On": _value(row.on), "Off": _value(row.off), "What it does": does})
     text = "`nb.mechanisms()` returns these rows, and `neurobench run compare arms=ablation` tests them one at a time."
     summary = "Every mechanism, with its switch, its off value and what it needs."

@@ -4,11 +4,11 @@ import inspect
 import re
 
 import pytest
-from gestures import HOSTILE, SHORTCUTS, choose, compose, enter, press, type_in
+from gestures import HOSTILE, SHORTCUTS, ask_kernel, choose, compose, enter, press, type_in
 from playwright.sync_api import expect
 
 import neurobench as nb
-from neurobench.bench.browser import ask_kernel, lab_server, run_notebook, write_notebook
+from neurobench.bench.browser import lab_server, run_notebook, write_notebook
 from neurobench.chat import Chat, server, serving, story_questions, write_questions
 from neurobench.chat.replies import Speaker
 from neurobench.data.tokenizer import byte_tokenizer

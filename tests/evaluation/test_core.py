@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import neurobench as nb
-from neurobench.cli.score import app
+from neurobench.cli.app import app
 from neurobench.data.stories import WORDS
 from neurobench.data.tokenizer import Tokenizer, char_tokenizer, train_bpe
 from neurobench.evaluation import bundle as reader

@@ -4,13 +4,14 @@ import html
 import json
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import nbformat
 import pytest
 from gestures import HOSTILE, cell
-from helpers import PLUGIN, ROOT, TINY, contents
+from helpers import PLUGIN, ROOT, TINY, cli, contents
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -65,8 +66,60 @@ def test_a_page_has_the_results_settings_and_provenance_but_no_folder(job, tmp_p
     text = html.unescape("\n".join(each.source for each in notebook.cells))
     assert re.fullmatch(r"\d{4}-\d\d-\d\d-first.ipynb", filed.name) and f"{run.scores['loss']:.4f}" in text
     assert all(f"| {key} " in text for key in run.config.flat()) and re.search(r"\| model.keep +\| 0.8 +\|", text)
-    assert run.provenance["data_fingerprint"] in text and "class Leaky" in text and "plugin=mine.py" in text
+    assert run.provenance["data_fingerprint"] in text and "class Leaky" in text and f"plugin={filed.stem}.py" in text
     assert not any(str(path) in filed.read_text("utf-8") for path in (job.parent.parent, ROOT, "R&D", "R&amp;D"))
+
+
+OTHER_PARTS = """
+@nb.register_attention("average")
+class Average(nb.Attention):
+    class Settings(nb.Settings):
+        hold: float = nb.setting(0.5, "Share held", ge=0, lt=1)
+
+    def __init__(self, shape, settings):
+        super().__init__(shape, settings)
+        self.mix = self.linear(shape.d_model, shape.d_model)
+
+    def forward(self, x, state, span):
+        return self.recur(x.new_tensor(self.settings.hold), self.mix(x), state, span)
+
+
+@nb.register_task("parity")
+def parity(rng, bits: int = 10):
+    drawn = rng.integers(2, size=bits)
+    return [*drawn, "=", drawn.sum() % 2], [False] * (bits + 1) + [True]
+
+
+@nb.register_metric("doubled", better="lower")
+def doubled(run):
+    return 2 * run.scores["loss"]
+"""
+
+
+def test_a_filed_command_runs_in_a_fresh_process_once_the_plugin_and_the_job_are_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(PLUGIN + OTHER_PARTS)
+    settings = {key: value for key, value in TINY.items() if key != "data.tokenizer"}
+    settings |= {"data.source": "parity", "data.documents": 200, "train.steps": 3}
+    arms = {"bank": {"model.bank": "leaky,relu2"}, "attention": {"model.attention": "softmax,average"}}
+    options = {"arms": arms, "seeds": 1, "workers": 0, "metric": "doubled", "plugin": "mine.py", "out": "study"}
+    filed = file_job(run_job("compare", settings | options))
+    results = Path("study/table.md").read_text("utf-8")
+    Path("mine.py").unlink()
+    shutil.rmtree("study")
+
+    text = "\n".join(each.source for each in nbformat.read(filed, 4).cells)
+    words = shlex.split(re.search("```sh\n(.*?)\n```", text, re.DOTALL)[1].replace("\\\n", ""))
+    again = cli(*words[1:])
+    assert again.returncode == 0, again.stderr
+    assert "doubled" in results and Path("study/table.md").read_text("utf-8") == results
+
+    listed = cli(
+        "settings", "data.source=parity", "model.attention=average", "--plugin", filed.with_suffix(".py")
+    ).stdout
+    assert all(word in listed for word in ("data.bits", "model.hold", "Metrics (metric): doubled"))
+    reference = lab_site(filed.parent).pages["reference/settings.md"].body
+    assert all(f"`{word}`" in reference for word in ("data.bits", "model.hold", "model.keep", "doubled"))
 
 
 def test_a_page_that_was_written_in_is_replaced_only_on_request(job, tmp_path):
@@ -120,6 +173,9 @@ def test_the_manual_has_every_page_module_and_public_name():
     for path in ROOT.glob("neurobench/**/[!_]*.py"):
         assert f"`{'.'.join(path.relative_to(ROOT).with_suffix('').parts)}`" in api
     assert all(f"[`{name}`]" in api or f"`nb.{name}`" in api for name in dir(nb))
+    (chapter,) = (part for part in site.sidebar if part.get("section") == "Mechanisms")
+    assert {"layers", "experts", "synapses.release"} <= {part["section"] for part in chapter["contents"]}
+    assert all(folder in site.places for folder in ROOT.glob("nbs/**/[0-9][0-9]_*/") if any(folder.glob("*.ipynb")))
     assert all(f"`{row.switch}`" in site.pages["reference/mechanisms.md"].body for row in nb.mechanisms().values())
 
 

@@ -7,12 +7,12 @@ import time
 
 import nbformat
 import pytest
-from gestures import HOSTILE, SHORTCUTS, cell, choose, compose, enter, press, slide, type_in
+from gestures import HOSTILE, SHORTCUTS, ask_kernel, cell, choose, compose, enter, press, slide, type_in
 from helpers import ROOT, TINY, cli, words
 from playwright.sync_api import expect
 
 import neurobench as nb
-from neurobench.bench.browser import ask_kernel, lab_server, run_notebook, write_notebook
+from neurobench.bench.browser import lab_server, run_notebook, write_notebook
 from neurobench.experiments.study import Study
 from neurobench.reports import neurons
 from neurobench.reports.page import Report
