@@ -12,7 +12,7 @@ import pandas as pd
 
 from ..analysis.ablation import ablated_scores
 from ..analysis.canvas import new_figure, plain
-from ..analysis.lookup import signal_shapes
+from ..analysis.lookup import part_of, recurrences, signal_shapes
 from ..analysis.timescales import draw_half_lives, plot_selectivity_heatmap, specialisation
 from ..analysis.tracing import Reading
 from ..experiments.study import Study
@@ -21,8 +21,11 @@ from ..trainer.run import Run
 
 # %% ../../nbs/20_reports/02_neurons.ipynb #9be2c5f1
 def _representatives(study: Study) -> dict[str, Run]:
-    finished = [(arm, run) for (arm, _), run in study.runs.items() if run.status == "finished"]
-    return {arm: next(run for name, run in finished if name == arm) for arm, _ in finished if arm in study.arms[:6]}
+    firsts: dict[str, Run] = {}
+    for (arm, _), run in study.runs.items():
+        if arm in study.arms[:6] and run.status == "finished":
+            firsts.setdefault(arm, run)
+    return firsts
 
 
 def _scales(run: Run) -> pd.DataFrame:
@@ -32,9 +35,8 @@ def _scales(run: Run) -> pd.DataFrame:
 
 
 def half_lives(study: Study) -> Section | None:
-    remembering = {
-        arm: _scales(run) for arm, run in _representatives(study).items() if (_scales(run).half_life > 0).any()
-    }
+    tables = {arm: _scales(run) for arm, run in _representatives(study).items()}
+    remembering = {arm: scales for arm, scales in tables.items() if (scales.half_life > 0).any()}
     if not remembering:
         return None
     figure, panels = new_figure(len(remembering), sharex=True)
@@ -46,19 +48,21 @@ def half_lives(study: Study) -> Section | None:
 
 # %% ../../nbs/20_reports/02_neurons.ipynb #32c57575
 def state_zeroed(study: Study) -> Section | None:
-    rows, shown = [], _representatives(study)
+    shown = _representatives(study)
+    rows = []
     for (arm, _), run in study.runs.items():
         if arm in shown and run.status == "finished":
             reading = Reading.of(run.path)
-            if "state" in signal_shapes(reading.model):
-                zeroed = ablated_scores(reading, dict.fromkeys(range(run.config.model.n_layers), True))
-                rows.append({"arm": arm, "loss": reading.scores()["loss"], "with state zeroed": zeroed["loss"]})
+            shapes = signal_shapes(reading.model)
+            for signal in recurrences(shapes):
+                intact = reading.scores()["loss"]
+                zeroed = ablated_scores(reading, dict.fromkeys(shapes[signal], True), signal)["loss"]
+                rows.append({"arm": arm, "signal": signal, "loss": intact, "zeroed": zeroed, "cost": zeroed - intact})
     if not rows:
         return None
-    table = pd.DataFrame(rows).groupby("arm", sort=False).mean()
-    table["cost"] = table["with state zeroed"] - table["loss"]
+    table = pd.DataFrame(rows).groupby(["arm", "signal"], sort=False).mean()
     text = (
-        "Held-out loss with every neuron's state held at zero, as a mean over seeds. Zeroing also removes the present "
+        "Held-out loss with the signal at zero in every layer, as a mean over seeds. Zeroing also removes the present "
         "token's share of the state, which is all that a memoryless bank has, so its cost is the control."
     )
     return section("Loss with state zeroed", text, table=table.reset_index())
@@ -111,6 +115,7 @@ def explorer(study: Study) -> Section | None:
     prompt = run.tokenizer.decode(_held_out_ids(run, min(48, run.config.model.context // 2 + 1))).strip("\ufffd")
     panel = explore(run, prompt or None, title=arm)
     part = section("Explore", "Drag across the heatmap, or use the arrow keys. Click a neuron to follow it.")
-    html = panel.html(signals=["state", "decay"], theme="light")
+    carried = recurrences(signal_shapes(run.shared()))
+    html = panel.html(signals=[*carried, *(part_of(name, "decay") for name in carried)], theme="light")
     panel.close()
     return Section(part + html)
