@@ -53,7 +53,8 @@ def _execute(job: Job, executed: Path) -> None:
 
     class OwnKernel(AsyncKernelManager):
         def __init__(self, **options: Any) -> None:
-            specs, address = KernelSpecManager(kernel_dirs=[]), str(executed.with_name("kernel"))
+            specs = KernelSpecManager(kernel_dirs=[])
+            address = str(executed.with_name("kernel"))
             super().__init__(kernel_spec_manager=specs, transport="ipc", ip=address, **options)
             self.execution_started = False  # an interrupt would kill a kernel that is still starting
             kernels.append(self)

@@ -21,14 +21,7 @@ from ...data.corpus import Corpus
 from ...errors import NeurobenchError
 from ...evaluation import scores
 from .arms import Arm, Arms, CompareSettings, evaluation_settings, match_list
-from neurobench.experiments.compare.fairness import (
-    described,
-    match_flops,
-    match_parameters,
-    match_time,
-    require_matched,
-    sweep_rates,
-)
+from .fairness import described, matched_arms, sweep_rates
 from ..metrics import direction, metric_code, own_source
 from ..settings import seed_list
 from ..study import Study
@@ -160,10 +153,7 @@ def compare(
     _may_write_plugin(folder, source)  # refuses now what would be refused at the end
     corpus = prepare(cfg, progress=progress)
     with trials_in(folder, configs, settings, progress) as trials:
-        planned = match_parameters(planned, corpus) if "parameters" in match else planned
-        planned = match_flops(planned, corpus) if "flops" in match else planned
-        planned = match_time(planned, corpus, trials) if "time" in match else planned
-        require_matched(planned, corpus, match)
+        planned = matched_arms(planned, match, corpus, trials)
         planned, sweep = sweep_rates(planned, settings.lrs, corpus, trials)
         tasks = _tasks(planned, seed_list(cfg, seeds), corpus, trials, settings.processes)
         runs, failures = _train_all(tasks, trials)
