@@ -46,9 +46,8 @@ if TYPE_CHECKING:
     from neurobench.synapses.hebbian.layer import consolidate
     from neurobench.trainer.loop import create_run, run_folder, train
     from neurobench.trainer.run import Run
-    from neurobench.widgets.browse import browse
     from neurobench.widgets.explore import explore
     from neurobench.widgets.talk import talk
-    from neurobench.widgets.watch import watch
+    from neurobench.widgets.watch import browse, watch
 else:
     __getattr__, __dir__ = lazy_names("neurobench")

@@ -30,12 +30,12 @@ from ..trainer.run import UNTRAINED, Run
 # %% ../../nbs/15_analysis/03_timescales.ipynb #2a34f1ee
 def half_life(decay: Tensor) -> Tensor:
     """Tokens until a stored value has halved."""
-    return math.log(2) / decay.log().abs()
+    return math.log(2) / decay.abs().log().abs()
 
 
 def realised_decay(decay: Tensor) -> Tensor:
-    """The one decay that has the effect of these over the first axis: their geometric mean."""
-    return decay.log().mean(0).exp()
+    """The one decay that has the effect of these over the first axis: the geometric mean of their sizes."""
+    return decay.abs().log().mean(0).exp()
 
 # %% ../../nbs/15_analysis/03_timescales.ipynb #2417fa86
 def decay_of(model: LanguageModel, signal: str | None) -> str:
@@ -60,7 +60,7 @@ def read_time_scales(reading: Reading, signal: str | None = None) -> pd.DataFram
         for layer, padded in decays.items():
             decay = padded[real]  # (tokens, neurons)
             wide = decay.double()
-            sums[layer] = sums[layer] + torch.stack([decay.log().sum(0), wide.sum(0), wide.square().sum(0)])
+            sums[layer] = sums[layer] + torch.stack([decay.abs().log().sum(0), wide.sum(0), wide.square().sum(0)])
     rows = []
     for layer, totals in sums.items():
         mean_log, mean, mean_square = totals / count
@@ -93,7 +93,7 @@ def _flush(reading: Reading, signal: str | None, layer: int | None) -> pd.DataFr
     typical = None
     for batch, decay in reading.layer(name, layer):
         real = batch.places >= 0
-        rate = -decay[real].clamp(min=1e-30).log()
+        rate = -decay[real].abs().clamp(min=1e-30).log()
         typical = rate.mean(0).clamp(min=1e-30) if typical is None else typical  # the first batch is a fair sample
         counts += batch.ids[real].bincount(minlength=vocabulary)
         flush += batch.ids[real].bincount((rate / typical).mean(1), vocabulary)

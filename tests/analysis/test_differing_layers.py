@@ -124,6 +124,19 @@ def test_a_memory_as_wide_as_the_state_beside_it_is_not_taken_for_it(tiny, tmp_p
     assert after[0, "memory"][3, 1] == 0 and after[0, "state"][3, 1] != 0
 
 
+def test_a_negative_decay_has_the_half_life_of_its_size(tiny, tmp_path):
+    @nb.register_attention("flipping")
+    class Flipping(nb.Attention):
+        def forward(self, x, state, span):
+            return self.recur(torch.where(x[..., :1] > 0, 0.5, -0.5), x, state, span)
+
+    run = layered.train(tiny, tmp_path, "flipping", "relu2")
+    assert analysis.time_scales(run, max_tokens=256).half_life.tolist() == pytest.approx([1] * 64)
+    assert analysis.token_effects(run, max_tokens=256).flush.to_numpy() == pytest.approx(1)
+    assert analysis.ablate_bands(run, max_tokens=256).neurons.sum() == 64
+    assert nb.explore(run, TEXT).view["stats"]["half-life"] == pytest.approx([1] * 16)
+
+
 def test_a_signal_over_heads_is_read_and_edited_like_one_over_neurons(tiny, tmp_path):
     run = layered.train(tiny, tmp_path, "softmax,mine", "relu2")
     panel = nb.explore(run, TEXT, signal="forget", neurons=[1], cursor=3)

@@ -1,11 +1,12 @@
-"""The saved explorer and the chat page in headless Chromium, on a model whose layers differ."""
+"""The explorer, the training panel and the chat page in headless Chromium, on a model whose layers differ."""
 
 import layered
 import pytest
-from gestures import choose, enter
+from gestures import ask_kernel, choose, enter, press
 from playwright.sync_api import expect
 
 import neurobench as nb
+from neurobench.bench.browser import lab_server, run_notebook, write_notebook
 from neurobench.chat.server import serving
 
 PROMPT = "Ada had a ball at the barn."
@@ -47,6 +48,40 @@ def test_a_saved_explorer_offers_each_layer_what_it_has(page, run, tmp_path):
     lag = traced[1, "attention_rested"][6, 1].argmax()
     expect(page.locator(".strongest")).to_contain_text(f"best-matching key {6 - lag} ")
     page.screenshot(path=tmp_path / "experts.png")
+
+
+def test_live_explorers_side_by_side_each_follow_their_own_layers(page, run, tiny, tmp_path):
+    other = layered.train(tiny, tmp_path / "other", "synaptic,softmax", "moe,relu2")
+    source = "import neurobench as nb\nnb.load_plugin('run/plugin.py')\n"
+    source += f"pair = nb.explore(['run', 'other'], {PROMPT!r})\npair"
+    with lab_server(tmp_path) as address:
+        run_notebook(page, address.format(write_notebook(tmp_path / "pair.ipynb", [source])))
+        left, right = (page.locator(".neurobench").nth(side) for side in (0, 1))
+        expect(left).to_have_attribute("data-drawn", "2/state", timeout=60_000)
+        expect(right).to_have_attribute("data-drawn", "0/hidden")
+        choose(right.get_by_label("layer", exact=True), 3)
+        expect(right.locator(".no-experts")).to_have_text("Layer 3 has no experts; they are in layers 0, 2.")
+        choose(right.get_by_label("layer", exact=True), 2)
+        right.locator(".routed span").nth(5).click()
+        gates, slots = nb.trace(other, PROMPT)[2, "routing"][5].topk(2)
+        expect(right.locator(".gates")).to_contain_text(f"expert {slots[0]} ({gates[0]:.2f})")
+
+        choose(left.get_by_label("layer", exact=True), 3)
+        expect(left).to_have_attribute("data-drawn", "3/memory")
+        expect(left).to_have_attribute("data-cursor", "5")
+        press(left, "Apply")
+        expect(left.locator(".effect")).to_contain_text("zero all neurons of layer 3 at token 5, in memory")
+        effect = nb.intervene(run, PROMPT, nb.Intervention("zero", 3, at=5, signal="memory"))
+        assert ask_kernel(page, "pair.children[0].effect.loss_change") == pytest.approx(effect.loss_change, abs=1e-4)
+        page.screenshot(path=tmp_path / "pair.png")
+
+
+def test_the_training_panel_says_whose_half_lives_it_shows(page, run, tmp_path):
+    panel = nb.watch(run)
+    page.goto(panel.save(tmp_path / "page.html").as_uri())
+    panel.close()
+    expect(page.locator(".legend").last).to_contain_text("state in layer 2")
+    page.screenshot(path=tmp_path / "watch.png")
 
 
 def test_the_chat_page_colours_by_the_layers_that_have_the_signal(page, run, tmp_path):
