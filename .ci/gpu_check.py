@@ -53,20 +53,13 @@ def run(device: str) -> None:
         probe = "from neurobench.trainer.devices import pick_device; import sys; pick_device(sys.argv[1])"
         if stage("device", ["-c", probe, device], environment, deadline) != "passed":
             sys.exit((RESULTS / "device.log").read_text().splitlines()[-1])
-        small = ["--small"] * (device == "cpu")
+        small = ["--small"] if device == "cpu" else []
         bench = ["-m", "neurobench", "bench", f"--device={device}", *small, f"--out={RESULTS / 'figures.json'}"]
-        outcomes = {
-            "tests": stage(
-                "tests",
-                ["-m", "pytest", "-n", "auto", "--maxprocesses=8", "tests/test_gpu.py"],
-                environment,
-                deadline - 280,
-            )
-        }
-        if (
-            subprocess.run([sys.executable, "-c", "import papermill"], env=environment, capture_output=True).returncode
-            == 0
-        ):
+        files = ["tests/test_gpu.py", *map(str, sorted(ROOT.glob("tests/**/test_*_kernel.py")))]
+        tests = ["-m", "pytest", "-n", "auto", "--maxprocesses=8", "-k", "test_gpu or on_gpu", *files]
+        outcomes = {"tests": stage("tests", tests, environment, deadline - 280)}
+        papermill = subprocess.run([sys.executable, "-c", "import papermill"], env=environment, capture_output=True)
+        if papermill.returncode == 0:
             job = ["-m", "neurobench", "run", "train", f"train.device={device}", f"--out={scratch}/job"]
             outcomes["job"] = stage("job", job, environment, deadline - 230)
         outcomes["bench"] = stage(

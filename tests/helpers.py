@@ -21,6 +21,11 @@ TINY = {
     "train.eval_tokens": 256,
     "train.device": "cpu",
 }
+ALL_OPTIONS = {
+    "synapse": {"endo_delay": 3, "rab_staging": True, "doc2_rate": 0.2, "lateral_gain": 0.5}
+    | {"learnable_kinetics": True, "stochastic_mode": "gumbel_sigmoid_ste", "stochastic_train_frac": 0.5}
+    | {"bdnf_gamma": 0.5, "bistable_latch": True, "consolidate_every": 1, "eta_slow": 0.5, "base_bank": "selective"}
+}
 PLUGIN = """
 import neurobench as nb
 

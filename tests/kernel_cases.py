@@ -1,19 +1,30 @@
-"""What any fast backend must do, as tests that each backend's file inherits."""
+"""What every fused kernel must do, as base classes for a mechanism's own `tests/<folder>/test_<name>_kernel.py`.
 
-import math
+Triton's interpreter and `make gpu-check` find those files by that name, so nothing here lists a kernel.
+"""
 
+import os
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from helpers import assert_near
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
-from neurobench.experts import kernel as routing
-from neurobench.kernels import neuron_bank, scan, use
-from neurobench.kernels.grouped import grouped
+import neurobench as nb
+from neurobench.kernels import use
+from neurobench.kernels.triton import first_use
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-3, torch.float16: 1e-3}  # a few roundings of each type
 DTYPES = list(TOLERANCE)
+SIZES, TYPES = st.integers(2, 75), st.sampled_from(DTYPES)
+# Triton picks its interpreter at import, so `test_kernels_triton.py` runs those cases in a process of their own.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+PLACES = ["interpreter"] if INTERPRETED else ["rust", "gpu"] if torch.cuda.is_available() else ["rust"]
 
 
 def draw(seed, *shapes):
@@ -30,126 +41,252 @@ def outputs_and_gradients(function, inputs):
     return [*outputs, *torch.autograd.grad(smooth, inputs, weights, allow_unused=True, materialize_grads=True)]
 
 
-def bank_inputs(shape, parts, dtype=torch.float32, seed=0):
-    batch, time, neurons = shape
-    projected, parameters, initial = draw(seed, (batch, time, parts, neurons), (3, neurons), (batch, neurons))
-    parameters = torch.stack([(parameters[0] - 2).exp(), parameters[1].sigmoid(), parameters[2]])
-    return [(1.5 * projected).to(dtype), parameters, initial]
+def agree(function, inputs, backend="rust", device="cpu"):
+    """The outputs and gradients on `backend`, which must be those of the float64 reference."""
+    with use("reference"):
+        expected = outputs_and_gradients(function, [tensor.double() for tensor in inputs])
+    with use(backend):
+        actual = outputs_and_gradients(function, [tensor.to(device) for tensor in inputs])
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_near(ours, theirs, TOLERANCE[ours.dtype], f"tensor {index}")
+    return actual
 
 
-def through_experts(tokens, gates, weights):
-    """Route, sort, multiply and collect, with the second slot empty."""
-    chosen = routing.choose(gates.index_fill(1, torch.tensor(1, device=gates.device), -torch.inf), 2)
-    plan = routing.sort_tokens(tokens, chosen, 2, len(weights) - 1)
-    return routing.collect(grouped(routing.spread(tokens, gates, plan), weights, plan.offsets), gates, plan)
+def scan_as_a_tree(self, tensors):
+    """The interpreter combines one element at a time. This is far faster, and regroups as a GPU does."""
+    values, distance = [tensor.handle.data.copy() for tensor in tensors], 1
+    while distance < len(values[0]):
+        earlier = [self.to_tensor(np.roll(value, distance, 0), tensors[0].dtype) for value in values]
+        later = [self.to_tensor(value, tensors[0].dtype) for value in values]
+        for value, combined in zip(values, self.combine_fn.fn(*earlier, *later), strict=True):
+            value[distance:] = combined.handle.data[distance:]
+        distance *= 2
+    return [self.to_tensor(value, tensors[0].dtype) for value in values]
 
 
-def expert_inputs(shape, dtype):
-    tokens, (inputs, outputs) = shape[0] * shape[1], (shape[2], shape[1])
-    return [tensor.to(dtype) for tensor in draw(3, (tokens, inputs), (tokens, 4), (4, outputs, inputs))]
+def interpret_as_a_chip(monkeypatch):
+    """The interpreter would truncate to bfloat16, and its `dot` would multiply the bit patterns as integers."""
+    import triton.language as types
+    from triton.runtime.interpreter import InterpreterBuilder, ScanOps, TensorHandle
+
+    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+
+    def widened(builder, left, right, *rest):
+        return dot(builder, cast(builder, left, types.float32), cast(builder, right, types.float32), *rest)
+
+    def rounded(builder, value, to):
+        if (value.dtype.scalar, to.scalar) != (types.float32, types.bfloat16):
+            return cast(builder, value, to)
+        return TensorHandle(torch.tensor(value.data).bfloat16().view(torch.uint16).numpy(), types.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widened)
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounded)
+    monkeypatch.setattr(ScanOps, "generic_scan", scan_as_a_tree)
 
 
-class KernelCases:
-    backend: str
-    device, examples = "cpu", 40
+class OnBackends:
+    """Each test runs on Rust, in Triton's interpreter and on a GPU, or on the `places` that it is marked with.
+
+    A test that takes `shape` runs for several (batch, time, channels). `examples` is a budget for hypothesis.
+    """
+
+    pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning")] if INTERPRETED else []  # on discarded lanes
     shapes = [(1, 1, 1), (2, 63, 17), (3, 65, 16), (1, 129, 37), (2, 33, 530)]
+    gpu_shapes = [(3, 65, 17), (2, 129, 530), (40, 40, 512)]  # each new pattern of sizes is another compilation
+
+    def __init_subclass__(cls):
+        assert cls.__module__.endswith("_kernel"), "name this file test_<name>_kernel.py, or Triton's runs miss it"
 
     def pytest_generate_tests(self, metafunc):
-        if "shape" in metafunc.fixturenames:
-            metafunc.parametrize("shape", self.shapes, ids=str)
+        places = [place for place in PLACES if place in getattr(metafunc.function, "places", PLACES)]
+        if "shape" not in metafunc.fixturenames:
+            return metafunc.parametrize("place", places, indirect=True, ids="on_{}".format)
+        cases = [(place, shape) for place in places for shape in (self.gpu_shapes if place == "gpu" else self.shapes)]
+        ids = [f"on_{place}-{shape}" for place, shape in cases]
+        return metafunc.parametrize(("place", "shape"), cases, indirect=["place"], ids=ids)
+
+    @pytest.fixture(autouse=True)
+    def place(self, request, monkeypatch):
+        self.backend = "rust" if request.param == "rust" else "triton"
+        self.device = "cuda" if request.param == "gpu" else "cpu"
+        self.examples = {"rust": 40, "interpreter": 8, "gpu": 4}[request.param]
+        if INTERPRETED:
+            interpret_as_a_chip(monkeypatch)
+        return request.param
 
     def run(self, function, inputs):
         with use(self.backend):
             return outputs_and_gradients(function, [tensor.to(self.device) for tensor in inputs])
 
     def agree(self, function, inputs):
-        with use("reference"):
-            expected = outputs_and_gradients(function, [tensor.double() for tensor in inputs])
-        actual = self.run(function, inputs)
-        for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            assert_near(ours, theirs, TOLERANCE[ours.dtype], f"tensor {index}")
-        return actual
+        return agree(function, inputs, self.backend, self.device)
 
-    @pytest.mark.parametrize("dtype", DTYPES)
-    def test_experts(self, shape, dtype):
-        assert not self.agree(through_experts, expert_inputs(shape, dtype))[-1][1].any()
+    def assert_caught_on_first_use(self, monkeypatch, module, launcher, call):
+        """Makes the last output of the Triton `module`'s `launcher` wrong by 1%, which `call()` must find."""
+        right = getattr(module, launcher)
+        monkeypatch.setattr(module, launcher, lambda *arguments: (right(*arguments), arguments[-1].mul_(1.01)))
+        first_use._run.cache_clear()
+        with use("triton"), torch.inference_mode(), pytest.raises(nb.NeurobenchError, match="is wrong on cpu, by 0.01"):
+            call()
 
-    @pytest.mark.parametrize("dtype", DTYPES)
-    def test_scan(self, shape, dtype):
-        decay, update, initial = draw(0, shape, shape, (shape[0], shape[2]))
-        states, *_ = self.agree(scan, [(decay + 2).sigmoid().to(dtype), update.to(dtype), initial])
-        assert states.dtype == torch.float32
 
-    @pytest.mark.parametrize("dtype", DTYPES)
-    @pytest.mark.parametrize("parts", [3, 4])
-    def test_bank(self, shape, parts, dtype):
-        reset = draw(2, shape[:2])[0] > 1.7
-        hidden, last, *_ = self.agree(
-            lambda *x: neuron_bank(*x, reset.to(x[0].device)), bank_inputs(shape, parts, dtype)
+def only_on(*places):
+    """Marks a test of `OnBackends` as one for some of "rust", "interpreter" and "gpu"."""
+
+    def mark(test):
+        test.places = places
+        test.__test__ = any(place in PLACES for place in places)
+        return test
+
+    return mark
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+class Compiled:
+    """Each launch is compiled for an RTX 4090 and an H100, and not run. `compiled` lists the binaries."""
+
+    cases = [*((dtype, (1, 256, 64)) for dtype in DTYPES), (torch.float32, (1, 1, 1))]
+
+    @pytest.fixture(params=[89, 90], autouse=True)
+    def compiled(self, request, monkeypatch):
+        from triton import JITFunction
+        from triton.backends.compiler import GPUTarget
+
+        chip = SimpleNamespace(
+            get_current_device=lambda: f"sm_{request.param}",
+            get_current_stream=lambda device: None,
+            get_current_target=lambda: GPUTarget("cuda", request.param, 32),
         )
-        assert (hidden.dtype, last.dtype) == (dtype, torch.float32)
+        binaries, run = [], JITFunction.run
 
-    @pytest.mark.parametrize("kernel", ["scan", "bank"])
-    def test_any_shape(self, kernel):
-        @settings(max_examples=self.examples)
-        @given(st.tuples(st.integers(1, 3), st.integers(2, 140), st.integers(2, 70)), st.integers(0, 999))
-        def check(shape, seed):
-            decay, update, initial = draw(seed, shape, shape, (shape[0], shape[2]))
-            if kernel == "scan":  # any decay that does not grow, negative ones too
-                self.agree(scan, [decay.tanh(), update, initial])
-            else:
-                self.agree(neuron_bank, bank_inputs(shape, 3 + seed % 2, seed=seed))
+        def compile_only(kernel, *arguments, warmup, **options):
+            binaries.append(run(kernel, *arguments, warmup=True, **options))
 
-        check()
+        monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=chip))
+        monkeypatch.setattr(JITFunction, "run", compile_only)
+        monkeypatch.setattr(first_use, "_run", lambda *_: None)
+        monkeypatch.setattr("neurobench.kernels.backends._INTERPRETED", True)
+        with use("triton"):
+            yield binaries
+        assert binaries and all(binary.asm["cubin"] for binary in binaries)
 
-    def test_strided_and_broadcast_views(self):
-        decay, update, initial = draw(0, (3, 40, 50), (50, 20, 3), (50, 3))
-        self.agree(lambda a, u, s: scan(a.sigmoid()[:, ::2], u.permute(2, 1, 0), s.T), [decay, update, initial])
-        self.agree(lambda a, u: scan(a.sigmoid(), u[..., 3:21]), [decay[0, 0, :18], decay])
-        projected, parameters, initial = bank_inputs((2, 20, 18), 4)
-        self.agree(
-            lambda x, p, s: neuron_bank(x[:, ::2, :, ::2], p[:, ::2], s[:, ::2]), [projected, parameters, initial]
+
+def outcome(backend, function, inputs, gradients):
+    with use(backend), torch.set_grad_enabled(gradients):
+        try:
+            return outputs_and_gradients(function, inputs) if gradients else [function(*inputs)]
+        except Exception as error:
+            assert "Rust kernel" not in str(error), "the boundary let a panic happen"
+            return type(error)
+
+
+def assert_alike(function, inputs, gradients, tolerance=1e-4):
+    expected, actual = (outcome(backend, function, inputs, gradients) for backend in ("reference", "auto"))
+    if isinstance(expected, type) or isinstance(actual, type):
+        assert actual is expected
+    else:
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def curvature(function, inputs):
+    """A Hessian-vector product of a scalar function, in the way that hides a missing path."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    first = torch.autograd.grad(function(*inputs), inputs, create_graph=True, materialize_grads=True)
+    along = sum((grad * direction).sum() for grad, direction in zip(first, directions(inputs), strict=True))
+    return flat(torch.autograd.grad(along, inputs, materialize_grads=True))
+
+
+def directions(inputs):
+    return tuple(d.to(x) for d, x in zip(draw(5, *(x.shape for x in inputs)), inputs, strict=True))
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def gradient(function, inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    return flat(torch.autograd.grad(function(*inputs), inputs, materialize_grads=True))
+
+
+def assert_derivatives_right_or_refused(function, inputs, finite_differences=True):
+    slope = gradient(function, inputs)
+    along, every = slope @ flat(directions(inputs)), tuple(range(len(inputs)))
+    with use("reference"):
+        expected = curvature(function, inputs)
+    if finite_differences:
+        moved = [[x.double() + e * d for x, d in zip(inputs, directions(inputs), strict=True)] for e in (1e-7, -1e-7)]
+        assert_near(expected, (gradient(function, moved[0]) - gradient(function, moved[1])) / 2e-7, 1e-3)
+    try:
+        assert_near(curvature(function, inputs), expected, 1e-3)
+    except nb.NeurobenchError as error:
+        assert 'nb.kernels.use("reference")' in str(error)
+    first, second = torch.func.jvp(torch.func.grad(function, every), tuple(inputs), directions(inputs))
+    assert_near(flat(first), slope, 1e-3)
+    assert_near(flat(second), expected, 1e-3)
+    with torch.no_grad(), forward_ad.dual_level():
+        duals = map(forward_ad.make_dual, inputs, directions(inputs))
+        assert_near(forward_ad.unpack_dual(function(*duals)).tangent, along, 1e-3)
+    with torch.no_grad():
+        assert_near(torch.vmap(function)(*(torch.stack([x, x]) for x in inputs))[1], function(*inputs), 1e-4)
+
+
+LAYOUTS = [
+    lambda x: x,
+    lambda x: torch.stack([x, x], -1)[..., 0],
+    lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    lambda x: x[:1].expand_as(x),
+    lambda x: x[..., :1].expand_as(x),
+]
+
+
+class Boundary:
+    """Backends refuse alike, and a derivative is right or refused."""
+
+    kernels = {}  # a name: a function of one to three tensors that gives one, and their shapes
+    refused = {}  # a pattern of the message: a call that every backend refuses
+    constant_inputs = ()  # kernels with an input that takes no gradient
+
+    def pytest_generate_tests(self, metafunc):
+        cases = {"name": self.kernels, "message": self.refused, "smooth": self.kernels.keys() - self.constant_inputs}
+        for argument in cases.keys() & metafunc.fixturenames:
+            metafunc.parametrize(argument, sorted(cases[argument]))
+
+    @settings(max_examples=150)
+    @given(data=st.data(), gradients=st.booleans())
+    def test_backends_refuse_or_compute_alike_at_any_shape(self, name, data, gradients):
+        function, shapes = self.kernels[name]
+        old, new = (
+            data.draw(st.sampled_from([size for shape in shapes for size in shape])),
+            data.draw(st.integers(0, 9)),
         )
+        changed = data.draw(st.sets(st.integers(0, len(shapes) - 1), min_size=1))
+        rank = data.draw(st.sampled_from([lambda s: s] * 4 + [lambda s: s[1:], lambda s: [1, *s]]))
+        shapes = [
+            rank([new if n == old else n for n in shape]) if i in changed else shape for i, shape in enumerate(shapes)
+        ]
+        assert_alike(function, draw(0, *shapes), gradients)
 
-    def test_slow_decay_does_not_drift_in_bfloat16(self):
-        projected, parameters, initial = bank_inputs((1, 8192, 4), 3, torch.bfloat16)
-        parameters[0] = -math.log(0.999)
-        self.agree(neuron_bank, [projected.abs(), parameters, initial])
+    @given(layouts=st.lists(st.sampled_from(LAYOUTS), min_size=3, max_size=3), gradients=st.booleans())
+    def test_backends_compute_alike_at_any_strides(self, name, layouts, gradients):
+        function, shapes = self.kernels[name]
+        inputs = [layout(tensor) for layout, tensor in zip(layouts, draw(0, *shapes), strict=False)]
+        assert isinstance(outcome("auto", function, inputs, gradients), list)
+        assert_alike(function, inputs, gradients)
 
-    @pytest.mark.parametrize("parts", [3, 4])
-    @pytest.mark.parametrize("rate", [0, 1e-9, 20, 100])
-    def test_extreme_decay_and_input_give_finite_gradients(self, rate, parts):
-        projected, parameters, initial = bank_inputs((1, 70, 5), parts)
-        projected[0, 5], projected[0, 9], parameters[0] = 1e4, -1e4, rate
-        assert all(tensor.isfinite().all() for tensor in self.run(neuron_bank, [projected, parameters, initial]))
+    @given(data=st.data(), gradients=st.booleans())
+    def test_backends_refuse_alike_with_any_types(self, name, data, gradients):
+        function, shapes = self.kernels[name]
+        types = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.int64])
+        inputs = [tensor.to(data.draw(types)) for tensor in draw(0, *shapes)]
+        expected, actual = (outcome(backend, function, inputs, gradients) for backend in ("reference", "auto"))
+        assert actual is expected if isinstance(expected, type) else isinstance(actual, list)
 
-    @pytest.mark.parametrize("part", range(4))
-    def test_nan_comes_out_in_its_own_neuron_and_no_earlier(self, part):
-        inputs = bank_inputs((2, 20, 18), 4)
-        inputs[0][1, 7, part, 3] = math.nan
-        hidden = self.run(neuron_bank, inputs)[0]
-        assert hidden[1, 7, 3].isnan()
-        hidden = hidden.detach().clone()
-        hidden[1, 7:, 3] = 0
-        assert hidden.isfinite().all()
+    @pytest.mark.parametrize("backend", ["reference", "rust"])
+    def test_a_refusal_names_its_cause(self, message, backend):
+        with use(backend), pytest.raises(nb.NeurobenchError, match=message):
+            self.refused[message]()
 
-    def test_dropout_uses_one_mask_in_both_passes(self):
-        inputs = bank_inputs((3, 40, 70), 4)
-        actual = self.run(lambda *x: neuron_bank(*x, probability=0.25)[0], inputs)
-        kept = (actual[0] != 0).cpu()
-        assert abs(kept.float().mean() - 0.75) < 0.03
-        assert abs((kept[0] & kept[1]).float().mean() - 0.75**2) < 0.04
-        with use("reference"):
-            expected = outputs_and_gradients(lambda *x: neuron_bank(*x)[0] * kept / 0.75, [x.double() for x in inputs])
-        for ours, theirs in zip(actual, expected, strict=True):
-            assert_near(ours, theirs, TOLERANCE[torch.float32])
-
-    def test_operators_describe_themselves_truly_to_the_compiler(self):
-        from neurobench.kernels.scan import scan_forward
-        from neurobench.neurons.stateful.kernel import bank_forward
-
-        projected, parameters, initial = (x.to(self.device).requires_grad_() for x in bank_inputs((2, 19, 5), 4))
-        reset, seed = torch.zeros(2, 19, dtype=torch.bool, device=self.device), torch.tensor(3, device=self.device)
-        torch.library.opcheck(bank_forward.custom, (self.backend, projected, parameters, reset, 0.1, seed, initial))
-        decay, update = (projected[:, :, part].detach().sigmoid().requires_grad_() for part in (0, 1))
-        torch.library.opcheck(scan_forward.custom, (decay, update, initial, self.backend))
+    def test_derivatives_are_right_or_refused(self, smooth):
+        function, shapes = self.kernels[smooth]
+        assert_derivatives_right_or_refused(lambda *x: function(*x).sin().sum(), draw(0, *shapes))

@@ -1,4 +1,7 @@
-"""On a real GPU; `make gpu-check` runs this file. Nothing here may need Jupyter, pandas or Rust."""
+"""On a real GPU; `make gpu-check` runs this file and each `test_<name>_kernel.py`.
+
+Nothing here may need Jupyter, pandas or Rust.
+"""
 
 import os
 import signal
@@ -7,23 +10,17 @@ from functools import partial
 import pytest
 import torch
 from helpers import assert_near, assert_same_bits
-from kernel_cases import KernelCases
-from synapse_cases import SynapseCases
 
 import neurobench as nb
 from neurobench import checks
-from neurobench.kernels import attend, neuron_bank
+from neurobench.kernels import attend
 from neurobench.kernels import attention as flex
 from neurobench.model.sampling import Decoder
+from neurobench.registry.names import attentions, banks
 from neurobench.trainer.learner import Learner
 from neurobench.trainer.world import World
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
-class TestTriton(KernelCases, SynapseCases):
-    backend, device, examples = "triton", "cuda", 4
-    shapes = [(3, 65, 17), (2, 129, 530), (40, 40, 512)]  # each new pattern of sizes is another compilation
 
 
 @pytest.fixture
@@ -31,30 +28,12 @@ def cfg(tiny):
     return tiny.override({"train.device": "cuda", "model.d_model": 64, "model.context": 32})
 
 
-@pytest.mark.parametrize("bank", ["selective", "stateful", "memoryless"])
-def test_contracts(bank):
-    assert len(nb.check_bank(bank, {"train.device": "cuda", "train.precision": "fp32"})) == len(checks.CONTRACTS)
-
-
 @pytest.mark.parametrize("contract", [checks.streams, checks.resets, checks.checkpoints, checks.backends_agree])
-@pytest.mark.parametrize(("bank", "attention"), [("hebbian", "synaptic"), ("moe", "simplicial")])
-def test_contracts_of_the_synapses(bank, attention, contract):
-    contract(
-        nb.Config.load(
-            "quick", checks.SMALL | {"model.bank": bank, "model.attention": attention, "train.device": "cuda"}
-        )
-    )
-
-
-def test_offsets_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 8e9:
-        pytest.skip("needs 8 GB free")
-    projected, parameters = (
-        torch.zeros(33, 4096, 4, 4096, device="cuda", dtype=torch.bfloat16),
-        torch.rand(3, 4096).cuda(),
-    )
-    projected[-1].normal_()
-    assert_near(neuron_bank(projected, parameters)[1][-1:], neuron_bank(projected[-1:], parameters)[1], 1e-5)
+@pytest.mark.parametrize(
+    ("slot", "name"), [*(("bank", name) for name in banks), *(("attention", name) for name in attentions)]
+)
+def test_contracts_of_every_layer(slot, name, contract):
+    contract(nb.Config.load("quick", checks.SMALL | {f"model.{slot}": name, "train.device": "cuda"}))
 
 
 @pytest.mark.parametrize("graph", [False, True])

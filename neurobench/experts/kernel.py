@@ -74,7 +74,8 @@ route_sort.register_fake(_blank_plan)
 @torch.no_grad()
 def sort_tokens(x: Tensor, chosen: Tensor, most: int, experts: int) -> Plan:
     """The plan for the tokens `x`, each of which has chosen at most `most` of at most `experts` live slots."""
-    backend, pairs = backend_for(x), len(x) * most
+    backend = backend_for(x)
+    pairs = len(x) * most
     block = BLOCK if backend == "triton" or (pairs >= BLOCK * experts and not is_narrow(x.dtype, x.shape[1])) else 1
     rows = (pairs + min(experts, pairs) * (block - 1)) // block * block
     if backend == "rust":
@@ -113,18 +114,19 @@ route_dots.register_fake(lambda tokens, rows, place: empty(place.shape, rows, to
 
 # %% ../../nbs/10_experts/01_kernel.ipynb #2db1c2d8
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    _, ctx.gates_learn, *_ = ctx.needs_input_grad
     ctx.save_for_backward(*inputs)
 
 
 def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     tokens, gates, place, source = ctx.saved_tensors
-    grad_gates = route_dots(tokens, grad, place) if ctx.needs_input_grad[1] else None
+    grad_gates = route_dots(tokens, grad, place) if ctx.gates_learn else None
     return route_collect(grad, gates, place, source), grad_gates, None, None
 
 
 def _collect_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, gates, place, source = ctx.saved_tensors
-    grad_gates = route_dots(grad, rows, place) if ctx.needs_input_grad[1] else None
+    grad_gates = route_dots(grad, rows, place) if ctx.gates_learn else None
     return route_spread(grad, gates, place, source), grad_gates, None, None
 
 

@@ -63,9 +63,8 @@ def transformed() -> bool:
 
 def backend_for(tensor: Tensor) -> str:
     """The backend that a kernel uses on `tensor`."""
-    fast = (
-        "triton" if tensor.is_cuda or (_INTERPRETED and _requested == "triton") else "rust" if tensor.is_cpu else None
-    )
+    on_triton = tensor.is_cuda or (_INTERPRETED and _requested == "triton")
+    fast = "triton" if on_triton else "rust" if tensor.is_cpu else None
     fast = fast if tensor.dtype in _FAST_TYPES else None
     if _requested == "reference" or (_requested == "auto" and (fast is None or transformed())):
         return "reference"
@@ -224,7 +223,8 @@ class operator:
     def __init__(self, function: Callable[..., Any]) -> None:
         namespace = function.__module__.partition(".")[0].strip("_")
         self.custom = torch.library.custom_op(f"{namespace}::{function.__name__}", function, mutates_args=())
-        self.register_fake, self._function = self.custom.register_fake, function
+        self.register_fake = self.custom.register_fake
+        self._function = function
         self._with_gradient: Callable[..., Any] = self.custom
 
     def register_autograd(
@@ -237,9 +237,8 @@ class operator:
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        eager: Any = type(
-            self._function.__name__, (torch.autograd.Function if differentiable else FirstOrder,), methods
-        )
+        base = torch.autograd.Function if differentiable else FirstOrder
+        eager: Any = type(self._function.__name__, (base,), methods)
         self.custom.register_autograd(eager.backward, setup_context=setup_context)
         self._with_gradient = eager.apply
 
@@ -261,7 +260,8 @@ def _bytes(size: int) -> np.ndarray:
             _SPARE.appendleft(block)
     else:
         block = np.empty(size + 64, np.uint8)
-    view = block[(start := -block.ctypes.data % 64) : start + size]
+    start = -block.ctypes.data % 64
+    view = block[start : start + size]
     if size <= 64 << 20:
         weakref.finalize(view, _SPARE.append, block)
     return view

@@ -27,7 +27,8 @@ _FAST = FastForms(cross_entropy=["logits", "losses"])
 class _BlockwiseLoss(FirstOrder):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        losses, grad_hidden, grad_weight = hidden.new_empty(len(hidden), dtype=torch.float32), [], None
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        grad_hidden, grad_weight = [], None
         rows = max(256, _BLOCK // len(weight))
         for block in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
             logits = product(hidden[block], weight)
@@ -62,6 +63,5 @@ def _fused(backend: str, hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
 def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The cross-entropy of `hidden @ weight.T` against `targets`, summed over the counted tokens."""
     logits = linear(hidden.flatten(0, -2), weight)
-    return F.cross_entropy(
-        logits.to(state_dtype(logits)), targets.flatten().long(), ignore_index=IGNORE, reduction="sum"
-    )
+    logits = logits.to(state_dtype(logits))
+    return F.cross_entropy(logits, targets.flatten().long(), ignore_index=IGNORE, reduction="sum")

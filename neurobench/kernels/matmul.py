@@ -60,7 +60,8 @@ class _Linear(FirstOrder):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        for_x, for_weight = ctx.needs_input_grad
         grad_weight = weight_gradient(grad.flatten(0, -2), x.flatten(0, -2)) if for_weight else None
         return product(grad, weight.T) if for_x else None, grad_weight
 

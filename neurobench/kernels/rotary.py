@@ -45,23 +45,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 _FAST = FastForms(rotate=["out"])
 
 
-def _turned(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: float) -> Tensor:
+def _turned(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, direction: float = 1) -> Tensor:
     output = qkv.new_empty(qkv.shape)
-    _FAST["rust"].rotate(
-        as_rows(qkv.flatten(2)), as_rows(cos), as_rows(sin), (heads, direction), as_rows(output.flatten(2))
-    )
+    rows = as_rows(qkv.flatten(2))
+    _FAST["rust"].rotate(rows, as_rows(cos), as_rows(sin), (heads, direction), as_rows(output.flatten(2)))
     return output
 
 
 class _Rotation(FirstOrder):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, *turn: Any) -> Tensor:
-        ctx.turn = turn[:3]
-        return _turned(qkv, *turn)
+    def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+        ctx.cos, ctx.sin, ctx.heads = cos, sin, heads
+        return _turned(qkv, cos, sin, heads)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _turned(grad, *ctx.turn, direction=-1), None, None, None, None  # type: ignore[misc]
+        return _turned(grad, ctx.cos, ctx.sin, ctx.heads, direction=-1), None, None, None
 
 
 def _fused(backend: str, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor) -> Sequence[Tensor] | None:
@@ -69,7 +68,8 @@ def _fused(backend: str, qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor
     if backend != "rust" or torch.compiler.is_compiling() or not constants or sum(heads) != qkv.shape[2]:
         return None
     turn = _Rotation.apply if torch.is_grad_enabled() else _turned
-    return turn(qkv, cos, sin, heads[0] + heads[1], 1).split(heads, 2)
+    query_heads, key_heads, _ = heads
+    return turn(qkv, cos, sin, query_heads + key_heads).split(heads, 2)
 
 
 @kernel(

@@ -8,24 +8,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, assert_near
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import draw, outputs_and_gradients
-from torch.autograd import forward_ad
+from kernel_cases import Boundary, assert_derivatives_right_or_refused, draw, flat, gradient
 from torch.func import functional_call
 
 import neurobench as nb
 from neurobench import checks
-from neurobench.kernels import attend, dropout, neuron_bank, scan, summed_loss, use
+from neurobench.kernels import attend, dropout, summed_loss, use
 from neurobench.kernels.backends import FirstOrder
 from neurobench.kernels.fast_forms import FastForms
 from neurobench.kernels.grouped import grouped
 from neurobench.kernels.matmul import Linear, linear
 from neurobench.kernels.norm import RMSNorm, rms_norm
 from neurobench.kernels.rotary import rotated_parts
-from neurobench.neurons.feedforward import activate
 from neurobench.registry.names import attentions, banks
-from neurobench.synapses.hebbian.store import read_and_write
 
 WAY_ON = r'nb\.kernels\.use\("reference"\)'
 
@@ -42,77 +39,14 @@ def rotated(qkv, angle):
 
 HEADS = [(2, 4, 40, 6), (2, 2, 40, 6), (2, 2, 40, 6)]
 KERNELS = {  # a function, and the shapes of its arguments
-    "scan": (lambda a, u, s: scan(a.tanh(), u, s), [(2, 5, 3), (2, 5, 3), (2, 3)]),
-    "bank": (lambda x, p, s: neuron_bank(x, p.sigmoid(), s)[0], [(2, 5, 4, 6), (3, 6), (2, 6)]),
     "attend": (lambda *x: attend(*x, None, 8), HEADS),
     "windowed": (windowed, HEADS),
     "loss": (lambda h, w: summed_loss(h, w, torch.tensor([0, 2, -100, 1])), [(4, 5), (3, 5)]),
     "norm": (lambda x, w: rms_norm(x, w, 1e-6), [(3, 5), (5,)]),
     "linear": (linear, [(1, 5), (3, 5)]),
-    "swiglu": (lambda x: activate(x, 2), [(3, 8)]),
     "rotation": (rotated, [(2, 5, 3, 4), (1, 5, 1, 4)]),
-    "store": (lambda *x: read_and_write(*x, x[0].new_tensor(-0.1))[0], [(2, 5, 3), (2, 5, 3), (2, 5, 4)]),
     "grouped": (lambda x, w: grouped(x, w, torch.tensor([0, 1, 3])), [(4, 5), (2, 3, 5)]),
 }
-
-
-def outcome(backend, function, inputs, gradients):
-    with use(backend), torch.set_grad_enabled(gradients):
-        try:
-            return outputs_and_gradients(function, inputs) if gradients else [function(*inputs)]
-        except Exception as error:
-            assert "Rust kernel" not in str(error), "the boundary let a panic happen"
-            return type(error)
-
-
-def assert_alike(function, inputs, gradients, tolerance=1e-4):
-    expected, actual = (outcome(backend, function, inputs, gradients) for backend in ("reference", "auto"))
-    if isinstance(expected, type) or isinstance(actual, type):
-        assert actual is expected
-    else:
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-
-
-@pytest.mark.parametrize("name", KERNELS)
-@settings(max_examples=150)
-@given(data=st.data(), gradients=st.booleans())
-def test_backends_refuse_or_compute_alike_at_any_shape(name, data, gradients):
-    function, shapes = KERNELS[name]
-    old, new = data.draw(st.sampled_from([size for shape in shapes for size in shape])), data.draw(st.integers(0, 9))
-    changed = data.draw(st.sets(st.integers(0, len(shapes) - 1), min_size=1))
-    rank = data.draw(st.sampled_from([lambda s: s] * 4 + [lambda s: s[1:], lambda s: [1, *s]]))
-    shapes = [
-        rank([new if n == old else n for n in shape]) if i in changed else shape for i, shape in enumerate(shapes)
-    ]
-    assert_alike(function, draw(0, *shapes), gradients)
-
-
-LAYOUTS = [
-    lambda x: x,
-    lambda x: torch.stack([x, x], -1)[..., 0],
-    lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
-    lambda x: x[:1].expand_as(x),
-    lambda x: x[..., :1].expand_as(x),
-]
-
-
-@pytest.mark.parametrize("name", KERNELS)
-@given(layouts=st.lists(st.sampled_from(LAYOUTS), min_size=3, max_size=3), gradients=st.booleans())
-def test_backends_compute_alike_at_any_strides(name, layouts, gradients):
-    function, shapes = KERNELS[name]
-    inputs = [layout(tensor) for layout, tensor in zip(layouts, draw(0, *shapes), strict=False)]
-    assert isinstance(outcome("auto", function, inputs, gradients), list)
-    assert_alike(function, inputs, gradients)
-
-
-@pytest.mark.parametrize("name", KERNELS)
-@given(data=st.data(), gradients=st.booleans())
-def test_backends_refuse_alike_with_any_types(name, data, gradients):
-    function, shapes = KERNELS[name]
-    types = st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.int64])
-    inputs = [tensor.to(data.draw(types)) for tensor in draw(0, *shapes)]
-    expected, actual = (outcome(backend, function, inputs, gradients) for backend in ("reference", "auto"))
-    assert actual is expected if isinstance(expected, type) else isinstance(actual, list)
 
 
 def heads(count, time=40):
@@ -137,18 +71,11 @@ REFUSED = {
     "inputs=8": lambda: torch.no_grad()(Linear(8, 2))(torch.ones(1, 5)),
     "probability 1.5": lambda: dropout(torch.ones(3), 1.5),
     "probability 1$": lambda: attend(heads(1), heads(1), heads(1), None, 40, 1),
-    "probability -0.1": lambda: neuron_bank(torch.ones(1, 2, 3, 4), torch.ones(3, 4), probability=-0.1),
-    "probability nan": lambda: activate(torch.ones(2, 4), 2, torch.nan),
-    "parts 4": lambda: activate(torch.ones(2, 4), 4),
-    "one device": lambda: scan(torch.ones(3), torch.ones(1, 2, 3, device="meta")),
 }
 
 
-@pytest.mark.parametrize("backend", ["reference", "rust"])
-@pytest.mark.parametrize("message", REFUSED)
-def test_a_refusal_names_its_cause(message, backend):
-    with use(backend), pytest.raises(nb.NeurobenchError, match=message):
-        REFUSED[message]()
+class TestSharedKernels(Boundary):
+    kernels, refused, constant_inputs = KERNELS, REFUSED, {"rotation"}
 
 
 @pytest.mark.parametrize("backend", ["reference", "rust"])
@@ -165,53 +92,8 @@ def test_a_panic_in_rust_is_an_ordinary_error():
         FastForms(cross_entropy=[])["rust"].cross_entropy(torch.tensor([9]), torch.ones(1, 3), torch.ones(1))
 
 
-def curvature(function, inputs):
-    """A Hessian-vector product of a scalar function, in the way that hides a missing path."""
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    first = torch.autograd.grad(function(*inputs), inputs, create_graph=True, materialize_grads=True)
-    along = sum((grad * direction).sum() for grad, direction in zip(first, directions(inputs), strict=True))
-    return flat(torch.autograd.grad(along, inputs, materialize_grads=True))
-
-
-def directions(inputs):
-    return tuple(d.to(x) for d, x in zip(draw(5, *(x.shape for x in inputs)), inputs, strict=True))
-
-
-def flat(tensors):
-    return torch.cat([tensor.flatten() for tensor in tensors])
-
-
-def gradient(function, inputs):
-    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    return flat(torch.autograd.grad(function(*inputs), inputs, materialize_grads=True))
-
-
-def assert_derivatives_right_or_refused(function, inputs, finite_differences=True):
-    slope = gradient(function, inputs)
-    along, every = slope @ flat(directions(inputs)), tuple(range(len(inputs)))
-    with use("reference"):
-        expected = curvature(function, inputs)
-    if finite_differences:
-        moved = [[x.double() + e * d for x, d in zip(inputs, directions(inputs), strict=True)] for e in (1e-7, -1e-7)]
-        assert_near(expected, (gradient(function, moved[0]) - gradient(function, moved[1])) / 2e-7, 1e-3)
-    try:
-        assert_near(curvature(function, inputs), expected, 1e-3)
-    except nb.NeurobenchError as error:
-        assert 'nb.kernels.use("reference")' in str(error)
-    first, second = torch.func.jvp(torch.func.grad(function, every), tuple(inputs), directions(inputs))
-    assert_near(flat(first), slope, 1e-3)
-    assert_near(flat(second), expected, 1e-3)
-    with torch.no_grad(), forward_ad.dual_level():
-        duals = map(forward_ad.make_dual, inputs, directions(inputs))
-        assert_near(forward_ad.unpack_dual(function(*duals)).tangent, along, 1e-3)
-    with torch.no_grad():
-        assert_near(torch.vmap(function)(*(torch.stack([x, x]) for x in inputs))[1], function(*inputs), 1e-4)
-
-
-@pytest.mark.parametrize("name", [name for name in KERNELS if name != "rotation"] + ["one tensor thrice"])
-def test_derivatives_of_each_kernel_are_right_or_refused(name):
-    function, shapes = KERNELS.get(name, (lambda x: attend(x, x, x, None, 9), [(1, 2, 9, 4)]))
-    assert_derivatives_right_or_refused(lambda *x: function(*x).sin().sum(), draw(0, *shapes))
+def test_derivatives_of_attention_on_one_tensor_thrice_are_right_or_refused():
+    assert_derivatives_right_or_refused(lambda x: attend(x, x, x, None, 9).sin().sum(), draw(0, (1, 2, 9, 4)))
 
 
 def loss_of_weights(overrides):
@@ -230,7 +112,7 @@ def loss_of_weights(overrides):
     [{"model.bank": bank} for bank in banks] + [{"model.attention": attention} for attention in attentions],
     ids=str,
 )
-def test_derivatives_through_each_member_are_right_or_refused(overrides):
+def test_derivatives_through_each_layer_are_right_or_refused(overrides):
     # The latch of `hebbian` carries no gradient by design, so there the gradient is not the loss's slope.
     assert_derivatives_right_or_refused(*loss_of_weights(overrides), overrides != {"model.bank": "hebbian"})
 
@@ -256,13 +138,13 @@ def test_dropout_has_its_second_derivative():
 
 def test_a_named_backend_refuses_a_transform():
     with use("rust"), pytest.raises(nb.NeurobenchError, match=WAY_ON):
-        torch.func.grad(lambda x: activate(x, 1).sum())(torch.ones(3))
+        torch.func.grad(lambda x: rms_norm(x, x, 1e-6).sum())(torch.ones(3))
 
 
 def test_batched_gradients_are_refused():
     x = torch.ones(3, requires_grad=True)
     with pytest.raises(nb.NeurobenchError, match=WAY_ON):
-        torch.autograd.grad(activate(x, 1), x, torch.eye(3), is_grads_batched=True)
+        torch.autograd.grad(rms_norm(x, x, 1e-6), x, torch.eye(3), is_grads_batched=True)
 
 
 def test_every_hand_written_backward_pass_shares_the_rule():

@@ -1,28 +1,18 @@
-"""The kernels that only the CPU has, against the float64 reference at any shape."""
+"""The shared kernels that only the CPU has, against the float64 reference at any shape."""
 
 import pytest
 import torch
 from helpers import assert_near
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import DTYPES, TOLERANCE, draw, outputs_and_gradients
+from kernel_cases import SIZES, TYPES, agree, draw, outputs_and_gradients
 
-from neurobench.kernels import attend, summed_loss, use
+import neurobench as nb
+from neurobench.kernels import attend, backends, scan, summed_loss, use
+from neurobench.kernels.attention import visible
 from neurobench.kernels.matmul import linear
 from neurobench.kernels.norm import RMSNorm
 from neurobench.kernels.rotary import Rotary, rotated_parts
-from neurobench.neurons.feedforward import activate, activation_equations
-from neurobench.synapses.hebbian.store import read_and_write
-
-SIZES, TYPES = st.integers(2, 75), st.sampled_from(DTYPES)
-
-
-def agree(function, inputs):
-    with use("reference"):
-        expected = outputs_and_gradients(function, [tensor.double() for tensor in inputs])
-    with use("rust"):
-        for ours, theirs in zip(outputs_and_gradients(function, inputs), expected, strict=True):
-            assert_near(ours, theirs, TOLERANCE[ours.dtype])
 
 
 @given(SIZES, SIZES)
@@ -31,22 +21,6 @@ def test_norm(rows, width):
         return torch.func.functional_call(RMSNorm(width), {"weight": weight}, x[..., 1:])
 
     agree(normed, draw(rows, (2, rows, width + 1), (width,)))
-
-
-@given(SIZES, SIZES, st.integers(1, 3), TYPES)
-def test_activations(rows, neurons, parts, dtype):
-    agree(lambda x: activate(x, parts), [2 * draw(rows, (2, rows, parts * neurons))[0].to(dtype)])
-
-
-@pytest.mark.parametrize("parts", [1, 2, 3])
-def test_an_activation_drops_the_same_neurons_in_both_passes_and_keeps_nan(parts):
-    x = draw(0, (50, parts * 40))[0].abs()
-    ours = outputs_and_gradients(lambda x: activate(x, parts, 0.25), [x])
-    expected = outputs_and_gradients(lambda x: activation_equations(x, parts) * (ours[0] != 0) / 0.75, [x.double()])
-    assert abs((ours[0] == 0).float().mean() - 0.25) < 0.04
-    for actual, wanted in zip(ours, expected, strict=True):
-        assert_near(actual, wanted, TOLERANCE[torch.float32])
-    assert activate(torch.full((1, parts), torch.nan), parts).isnan().all()
 
 
 @given(SIZES, st.integers(1, 40), st.booleans(), TYPES)
@@ -66,17 +40,6 @@ def test_linear(rows, inputs, outputs):
     agree(lambda x, weight: linear(x[..., 1:], weight), draw(rows, (3, rows, inputs + 1), (outputs, inputs)))
 
 
-@given(st.integers(3, 200), st.integers(1, 20), SIZES, st.floats(0.3, 0.999), st.booleans())
-def test_fast_weights(time, rank, units, decay, masked):
-    query, key, value, store, chance = draw(time, *[(2, time, rank)] * 2, (2, time, units), (2, rank, units), (2, time))
-    masks = (chance > 2, chance > -0.5) if masked else (None, None)
-
-    def stored(query, key, value, log_decay):
-        return read_and_write(query, key, value, log_decay, store.to(query), *masks)
-
-    agree(stored, [query, key, value, torch.tensor([decay]).log()])
-
-
 @given(
     st.integers(32, 150),
     st.integers(0, 90),
@@ -90,3 +53,58 @@ def test_attention(time, cached, window, width, dtype):
         lambda *x: attend(*x, reach, window),
         [x.to(dtype) for x in draw(time, (2, 4, time, width), *[(2, 2, cached + time, width)] * 2)],
     )
+
+
+@given(st.integers(1, 150), st.integers(0, 20), st.integers(1, 140), st.sampled_from([1, 2]))
+def test_attention_dropout_is_one_mask_on_the_reference_weights(time, cached, window, groups):
+    keys = time + cached
+    query, key, value = draw(time, (2, 2, time, keys), (2, 2 // groups, keys, keys), (2, 2 // groups, keys, keys))
+    reach = torch.stack([torch.arange(cached, keys), torch.arange(time) % 50]).clamp(max=window - 1)
+
+    def ours(*inputs):
+        torch.manual_seed(0)
+        return attend(*inputs, reach, window, 0.3)
+
+    kept = ours(query, key, torch.eye(keys).expand_as(value)) != 0  # with these values the output is the weights
+
+    def theirs(query, key, value):
+        scores = (query @ key.mT / keys**0.5).masked_fill(~visible(reach, keys), -torch.inf)
+        return (scores.softmax(-1) * kept / 0.7) @ value
+
+    expected = outputs_and_gradients(theirs, [query.double(), key.double(), value.double()])
+    for actual, wanted in zip(outputs_and_gradients(ours, [query, key, value]), expected, strict=True):
+        torch.testing.assert_close(actual, wanted.float(), atol=2e-5, rtol=1e-4)
+    if (seen := visible(reach, keys).sum() * 2) > 2000:
+        assert abs(kept.sum() / seen - 0.7) < 0.05
+
+
+@given(st.integers(1, 400), st.integers(0, 30), st.integers(1, 200))
+def test_blockwise_attention_equals_one_big_mask(time, cached, window):
+    inputs = draw(time, (1, 4, time, 6), (1, 2, time + cached, 6), (1, 2, time + cached, 6))
+    reach = torch.arange(cached, cached + time).clamp(max=window - 1)[None]
+    mask, sdpa = visible(reach, time + cached), torch.nn.functional.scaled_dot_product_attention
+    expected = outputs_and_gradients(lambda *x: sdpa(*x, mask, enable_gqa=True), inputs)
+    torch.testing.assert_close(outputs_and_gradients(lambda *x: attend(*x, reach, window), inputs), expected)
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_the_loss_counts_id_0_and_ignores_only_minus_100(precision):
+    hidden, weight = draw(0, (700, 8), (9000, 8))
+    targets = torch.tensor([0, -100, 8999, 5]).repeat(175)
+    with use("reference"):
+        expected = outputs_and_gradients(lambda *x: summed_loss(*x, targets), [hidden.double(), weight.double()])
+
+    def ours(*inputs):
+        with torch.autocast("cpu", enabled=precision == torch.bfloat16):
+            return summed_loss(*inputs, targets)
+
+    for actual, wanted in zip(outputs_and_gradients(ours, [hidden, weight]), expected, strict=True):
+        assert_near(actual, wanted, 1e-5 if precision == torch.float32 else 2e-2)
+
+
+def test_without_the_extension_the_reference_runs_and_says_so(monkeypatch):
+    monkeypatch.setitem(backends._INSTALLED, "rust", False)
+    with pytest.warns(RuntimeWarning, match="REFERENCE path"):
+        assert scan(torch.ones(1, 2, 1), torch.ones(1, 2, 1)).flatten().tolist() == [1, 2]
+    with use("rust"), pytest.raises(nb.NeurobenchError, match="not installed"):
+        scan(torch.ones(1, 2, 1), torch.ones(1, 2, 1))

@@ -1,4 +1,4 @@
-"""Runs `triton_cases.py`, each half in a process of its own, since Triton picks its interpreter at import."""
+"""Runs the cases of every `test_<name>_kernel.py` in Triton's interpreter, which is chosen at import."""
 
 import os
 import subprocess
@@ -8,14 +8,12 @@ import pytest
 from helpers import ROOT
 
 pytest.importorskip("triton")
+FILES = [path for path in sorted(ROOT.glob("tests/**/test_*_kernel.py")) if "OnBackends" in path.read_text()]
 
 
-def test_every_kernel_agrees_in_the_interpreter_and_compiles_for_sm_89_and_sm_90():
-    def start(cases, interpret):
-        arguments = [sys.executable, "-m", "pytest", f"tests/triton_cases.py::{cases}", "-p", "no:cacheprovider"]
-        environment = os.environ | {"TRITON_INTERPRET": interpret, "OMP_NUM_THREADS": "1"}
-        return subprocess.Popen(arguments, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
-
-    halves = [start("TestInterpreted", "1"), start("TestCompiled", "0")]
-    for half, (output, _) in [(half, half.communicate()) for half in halves]:
-        assert half.returncode == 0, output
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_the_kernel_agrees_in_the_interpreter(path):
+    arguments = [sys.executable, "-m", "pytest", path, "-k", "on_interpreter", "-p", "no:cacheprovider"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(arguments, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

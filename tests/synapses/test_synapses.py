@@ -5,10 +5,9 @@ import math
 
 import pytest
 import torch
-from helpers import assert_near, assert_same_bits, cli
+from helpers import ALL_OPTIONS, assert_near, assert_same_bits, cli
 from hypothesis import given
 from hypothesis import strategies as st
-from synapse_cases import ALL_OPTIONS
 
 import neurobench as nb
 from neurobench import checks
@@ -233,7 +232,7 @@ def test_a_converted_run_starts_with_the_same_logits_and_brings_its_synapses_in(
     assert strengths == [[0] * 4, [0.5] * 4, [1] * 4]
     for to, message in (
         ("synaptic", "only softmax"),
-        ("hebbian", "fast weights can go on"),
+        ("hebbian", "fast weights go on one bank"),
         ("boi", "did you mean 'bio'"),
     ):
         with pytest.raises(nb.NeurobenchError, match=message):

@@ -4,8 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from helpers import assert_near, assert_same_bits
-from synapse_cases import ALL_OPTIONS
+from helpers import ALL_OPTIONS, assert_near, assert_same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import neurobench as nb

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..scan import sequential_scan
 from .first_use import case_of, check_once, compare, draw_inputs
-from .primitives import enter_segment, launch, leave_summary, locate, pick
+from .primitives import CHUNK, WIDTH, enter_segment, launch, leave_summary, locate, pick
 
 # %% ../../../nbs/05_kernels/11_triton/02_scan.ipynb #f362e5c9
 @triton.jit
@@ -38,28 +38,28 @@ def scan_kernel(
     length: tl.tensor,
     BACKWARD: tl.constexpr,
     SUMMARISE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence, channel = locate(channels, WIDTH)
-    own, begin = sequence * channels + channel, tl.program_id(1) * length
+    sequence, channel = locate(channels)
+    own = sequence * channels + channel
+    begin = tl.program_id(1) * length
     start = tl.load(initial + own, channel < channels, 0.0)
     carried, kept = tl.zeros((1, WIDTH), tl.float32), tl.full((1, WIDTH), 1.0, tl.float32)
     if not SUMMARISE:
-        carried = enter_segment(summaries, carried if BACKWARD else start, WIDTH)
+        carried = enter_segment(summaries, carried if BACKWARD else start)
     for first in range(begin, tl.minimum(begin + length, time), CHUNK):
         step = first + tl.arange(0, CHUNK)[:, None]
         t = time - 1 - step if BACKWARD else step
-        inside, at = (step < time) & (channel < channels), (sequence * time + t) * channels + channel
-        factor = (
+        inside = (step < time) & (channel < channels)
+        at = (sequence * time + t) * channels + channel
+        keep = (
             tl.load(decay + at + channels, inside & (step > 0), 1.0) if BACKWARD else tl.load(decay + at, inside, 1.0)
         )
-        steps = (factor.to(tl.float32), tl.load(drive + at, inside, 0.0).to(tl.float32))
+        steps = (keep.to(tl.float32), tl.load(drive + at, inside, 0.0).to(tl.float32))
         products, sums = tl.associative_scan(steps, 0, _then)
         values = products * carried + sums
-        carried = pick(values, CHUNK - 1, CHUNK)
+        carried = pick(values, CHUNK - 1)
         if SUMMARISE:
-            kept *= pick(products, CHUNK - 1, CHUNK)
+            kept *= pick(products, CHUNK - 1)
         elif BACKWARD:
             previous = tl.where(t > 0, tl.load(states + at - channels, inside & (t > 0), 0.0), start)
             tl.store(grad_update + at, values, inside)
@@ -67,7 +67,7 @@ def scan_kernel(
         else:
             tl.store(states + at, values, inside)
     if SUMMARISE:
-        leave_summary(summaries, kept, carried, WIDTH)
+        leave_summary(summaries, kept, carried)
     elif BACKWARD:  # noqa: SIM102 - one test is made when compiling, the other when running
         if begin + length >= time:
             first_decay = tl.load(decay + sequence * time * channels + channel, channel < channels, 0.0)

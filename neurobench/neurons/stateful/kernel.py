@@ -43,7 +43,8 @@ def bank_equations(
     _, _, modulation, *_ = parts = projected.unbind(2)
     raw, decay, update = gates(parts, parameters, signal)
     states = recur(decay, update)
-    mixed = torch.lerp(F.gelu(raw).to(states.dtype), states, parameters[1].to(states.dtype))
+    _, state_weight, _ = parameters.to(states.dtype)
+    mixed = torch.lerp(F.gelu(raw).to(states.dtype), states, state_weight)
     return signal("hidden", mixed * (1 + signal("modulation", modulation.tanh()))).to(projected.dtype), states
 
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #7934bd7f
@@ -79,12 +80,9 @@ def bank_forward(
 
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #407e1124
 def _backward_outputs(backend: str, projected: Tensor, parameters: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch, neurons = projected.shape[0], projected.shape[3]
-    return (
-        empty(projected.shape, projected),
-        empty((batch, 3, neurons), parameters),
-        empty((batch, neurons), parameters),
-    )
+    batch, _time, _parts, neurons = projected.shape
+    grad_parameters = empty((batch, *parameters.shape), parameters)
+    return empty(projected.shape, projected), grad_parameters, empty((batch, neurons), parameters)
 
 
 @operator
@@ -107,8 +105,9 @@ def bank_backward(
 # %% ../../../nbs/07_neurons/01_stateful/01_kernel.ipynb #c3e3a250
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.backend, projected, parameters, reset, ctx.probability, seed, _ = inputs
-    ctx.save_for_backward(projected, parameters, reset, seed, output[1])
-    ctx.mark_non_differentiable(output[1])
+    _, checkpoints, _ = output
+    ctx.save_for_backward(projected, parameters, reset, seed, checkpoints)
+    ctx.mark_non_differentiable(checkpoints)
 
 
 def _backward(ctx: Any, grad_hidden: Tensor, _: Tensor, grad_last: Tensor) -> tuple[Tensor | None, ...]:
@@ -165,7 +164,10 @@ def rust_gates(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `gate_equations`, for the `parts` of a float32 `projected`."""
     batch, time, _, neurons = projected.shape
-    gates, reset = empty((batch, 3, time, neurons), projected), projected.new_zeros(batch, time, dtype=torch.bool)
-    _FAST["rust"].bank_gates(projected.contiguous(), parameters, reset, gates)
-    raw, _ = signal("raw", parts[0]), signal("gate", gates[:, 0])
-    return raw, gates[:, 1], gates[:, 2]
+    gates = empty((batch, 3, time, neurons), projected)
+    no_reset = projected.new_zeros(batch, time, dtype=torch.bool)
+    _FAST["rust"].bank_gates(projected.contiguous(), parameters, no_reset, gates)
+    raw = signal("raw", parts[0])
+    gate, decay, update = gates.unbind(1)
+    signal("gate", gate)
+    return raw, decay, update

@@ -43,20 +43,18 @@ class _MixingBank(Bank):
     def neurons(self, x: Tensor, state: State, span: Span) -> tuple[Tensor, State]:
         projected = self.project(x).unflatten(-1, (self.parts, -1))
         rate, delta_bias = self.rate_and_bias()
-        parameters = torch.stack([rate, self.state_weight_logit.sigmoid(), delta_bias])
-        if self.taps:
-            self.show("state_weight", parameters[1], ("neuron",))
-            hidden, states = bank_equations(
-                projected,
-                parameters,
-                lambda a, u: self.recur(a, u, state, span)[0],
-                self.signal,
-                self._gates(projected),
-            )
-            hidden, last = dropout(hidden, self.dropout), states[:, -1]
-        else:
+        state_weight = self.state_weight_logit.sigmoid()
+        parameters = torch.stack([rate, state_weight, delta_bias])
+        if not self.taps:
             hidden, last = neuron_bank(projected, parameters, state.get("state"), span.reset, self.dropout)
-        return hidden, {"state": last}
+            return hidden, {"state": last}
+
+        def recur(decay: Tensor, update: Tensor) -> Tensor:
+            return self.recur(decay, update, state, span)[0]
+
+        self.show("state_weight", state_weight, ("neuron",))
+        hidden, states = bank_equations(projected, parameters, recur, self.signal, self._gates(projected))
+        return dropout(hidden, self.dropout), {"state": states[:, -1]}
 
 # %% ../../../nbs/07_neurons/01_stateful/02_layer.ipynb #16a20210
 def initial_half_lives(neurons: int, settings: TimeScaleSettings) -> Tensor:

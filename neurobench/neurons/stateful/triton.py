@@ -16,9 +16,11 @@ from ...kernels.scan import forget_at, sequential_scan
 from ...kernels.triton.first_use import case_of, check_once, compare, draw_inputs
 from neurobench.kernels.triton.primitives import (
     CHUNK,
+    WIDTH,
     dropout_factor,
     enter_segment,
     expm1,
+    gather,
     gelu,
     launch,
     leave_summary,
@@ -26,6 +28,7 @@ from neurobench.kernels.triton.primitives import (
     pick,
     plan,
     processors_of,
+    scatter,
     sigmoid,
     softplus,
     tanh,
@@ -43,12 +46,6 @@ def _then(
 @triton.jit
 def _part(projected: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(projected + at, inside, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _parameters(parameters: tl.tensor, neuron: tl.tensor, neurons: tl.tensor) -> tuple[tl.tensor, ...]:
-    own, real = parameters + neuron, neuron < neurons
-    return tl.load(own, real, 0.0), tl.load(own + neurons, real, 0.0), tl.load(own + 2 * neurons, real, 0.0)
 
 
 @triton.jit
@@ -85,15 +82,14 @@ def forward_kernel(
     PARTS: tl.constexpr,
     DROPOUT: tl.constexpr,
     SUMMARISE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence, neuron = locate(neurons, WIDTH)
-    real, own, begin = neuron < neurons, sequence * neurons + neuron, tl.program_id(1) * length
-    rate, state_weight, bias = _parameters(parameters, neuron, neurons)
+    sequence, neuron = locate(neurons)
+    real, own = neuron < neurons, sequence * neurons + neuron
+    begin = tl.program_id(1) * length
+    rate, state_weight, bias = gather(parameters + neuron, neurons, real, 3)
     carried, kept = tl.zeros((1, WIDTH), tl.float32), tl.full((1, WIDTH), 1.0, tl.float32)
     if not SUMMARISE:
-        carried = enter_segment(summaries, tl.load(initial + own, real, 0.0), WIDTH)
+        carried = enter_segment(summaries, tl.load(initial + own, real, 0.0))
     for first in range(begin, tl.minimum(begin + length, time), CHUNK):
         t = first + tl.arange(0, CHUNK)[:, None]
         row, inside = sequence * time + t, (t < time) & real
@@ -104,7 +100,7 @@ def forward_kernel(
         all_lost, sums = tl.associative_scan((lost, intake * gate * tanh(raw)), 0, _then)
         states = carried - all_lost * carried + sums
         if SUMMARISE:
-            kept *= 1 - pick(all_lost, CHUNK - 1, CHUNK)
+            kept *= 1 - pick(all_lost, CHUNK - 1)
         else:
             tl.store(checkpoints + (sequence * tl.cdiv(time, CHUNK) + first // CHUNK) * neurons + neuron, carried, real)
             direct, gain = gelu(raw)[0], 2 * sigmoid(2 * _part(projected, at + 2 * neurons, inside))
@@ -112,9 +108,9 @@ def forward_kernel(
             if DROPOUT > 0:
                 output *= dropout_factor(tl.load(seed), DROPOUT, row, neuron)
             tl.store(hidden + row * neurons + neuron, output, inside)
-        carried = pick(states, CHUNK - 1, CHUNK)
+        carried = pick(states, CHUNK - 1)
     if SUMMARISE:
-        leave_summary(summaries, kept, carried, WIDTH)
+        leave_summary(summaries, kept, carried)
     elif begin + length >= time:
         tl.store(last + own, carried, real)
 
@@ -151,20 +147,20 @@ def backward_kernel(
     PARTS: tl.constexpr,
     DROPOUT: tl.constexpr,
     SUMMARISE: tl.constexpr,
-    CHUNK: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence, neuron = locate(neurons, WIDTH)
-    real, own, segment = neuron < neurons, sequence * neurons + neuron, tl.num_programs(1) - 1 - tl.program_id(1)
-    rate, state_weight, bias = _parameters(parameters, neuron, neurons)
+    sequence, neuron = locate(neurons)
+    real, own = neuron < neurons, sequence * neurons + neuron
+    segment = tl.num_programs(1) - 1 - tl.program_id(1)
+    rate, state_weight, bias = gather(parameters + neuron, neurons, real, 3)
     carried, kept = tl.zeros((1, WIDTH), tl.float32), tl.full((1, WIDTH), 1.0, tl.float32)
     if not SUMMARISE:
-        carried = enter_segment(summaries, tl.load(grad_last + own, real, 0.0), WIDTH)
+        carried = enter_segment(summaries, tl.load(grad_last + own, real, 0.0))
     grad_rate = tl.zeros((CHUNK, WIDTH), tl.float32)
     grad_state_weight, grad_bias = grad_rate, grad_rate
     end = tl.cdiv(tl.minimum((segment + 1) * length, time), CHUNK)
     for back in range(end - segment * length // CHUNK):
-        t = (end - 1 - back) * CHUNK + tl.arange(0, CHUNK)[:, None]
+        tile = end - 1 - back
+        t = tile * CHUNK + tl.arange(0, CHUNK)[:, None]
         row, inside = sequence * time + t, (t < time) & real
         at = row * PARTS * neurons + neuron
         intake, delta, delta_slope = _intake(projected, at, inside, neurons, rate, bias, PARTS)
@@ -176,55 +172,46 @@ def backward_kernel(
         runs = (lost, tl.zeros_like(lost), grad_mixed * state_weight)
         _heads, rest, sums = tl.associative_scan(runs, 0, _before, reverse=True)
         grad_state = carried - rest * carried + sums
-        carried = pick(grad_state - lost * grad_state, 0, CHUNK)
+        carried = pick(grad_state - lost * grad_state, 0)
         if SUMMARISE:
-            kept *= pick((1 - lost) * (1 - rest), 0, CHUNK)
+            kept *= pick((1 - lost) * (1 - rest), 0)
         else:
             raw, gate = _part(projected, at, inside), sigmoid(_part(projected, at + neurons, inside))
             content = tanh(raw)
-            start = tl.load(
-                checkpoints + (sequence * tl.cdiv(time, CHUNK) + end - 1 - back) * neurons + neuron, real, 0.0
-            )
+            start = tl.load(checkpoints + (sequence * tl.cdiv(time, CHUNK) + tile) * neurons + neuron, real, 0.0)
             all_lost, added = tl.associative_scan((lost, intake * gate * content), 0, _then)
             states = start - all_lost * start + added
             direct, direct_slope = gelu(raw)
-            grad_content, grad_exponent = (
-                grad_state * intake * gate,
-                tl.where(inside, grad_state * (gate * content - states), 0.0),
-            )
+            grad_content = grad_state * intake * gate
+            grad_exponent = tl.where(inside, grad_state * (gate * content - states), 0.0)
             grad_raw = grad_content * (1 - content * content) + grad_mixed * (1 - state_weight) * direct_slope
-            tl.store(grad_projected + at, grad_raw, inside)
-            tl.store(grad_projected + at + neurons, grad_content * content * (1 - gate), inside)
-            tl.store(
-                grad_projected + at + 2 * neurons,
-                grad_mixed * (direct + state_weight * (states - direct)) * (2 - gain),
-                inside,
-            )
+            grad_gate = grad_content * content * (1 - gate)
+            grad_modulation = grad_mixed * (direct + state_weight * (states - direct)) * (2 - gain)
+            scatter(grad_projected + at, neurons, inside, (grad_raw, grad_gate, grad_modulation))
             if PARTS == 4:
                 tl.store(grad_projected + at + 3 * neurons, grad_exponent * rate * delta_slope, inside)
                 grad_bias += grad_exponent * rate * delta_slope
             grad_rate += grad_exponent * delta
             grad_state_weight += grad_mixed * (states - direct)
     if SUMMARISE:
-        leave_summary(summaries, kept, carried, WIDTH)
+        leave_summary(summaries, kept, carried)
     else:
         if segment == 0:
             tl.store(grad_initial + own, carried, real)
-        sums_at = grad_parameters + (sequence * tl.num_programs(1) + segment) * 3 * neurons + neuron
-        tl.store(sums_at, tl.sum(grad_rate, 0)[None, :], real)
-        tl.store(sums_at + neurons, tl.sum(grad_state_weight, 0)[None, :], real)
-        tl.store(sums_at + 2 * neurons, tl.sum(grad_bias, 0)[None, :], real)
+        totals = (tl.sum(grad_rate, 0)[None, :], tl.sum(grad_state_weight, 0)[None, :], tl.sum(grad_bias, 0)[None, :])
+        scatter(
+            grad_parameters + (sequence * tl.num_programs(1) + segment) * 3 * neurons + neuron, neurons, real, totals
+        )
 
 # %% ../../../nbs/07_neurons/01_stateful/03_triton.ipynb #ef2054bd
-BANK_CHUNK = CHUNK  # tokens from one checkpoint to the next
+BANK_CHUNK = CHUNK.value  # tokens from one checkpoint to the next
 
 
 def bank_forward(projected: Tensor, parameters: Tensor, reset: Tensor, probability: float, *rest: Tensor) -> None:
     batch, time, parts, neurons = projected.shape
     check_once(_check, *case_of(projected), parts, probability)
-    launch(
-        forward_kernel, (batch, time, neurons), projected, parameters, reset, *rest, PARTS=parts, DROPOUT=probability
-    )
+    tensors = (projected, parameters, reset, *rest)
+    launch(forward_kernel, (batch, time, neurons), *tensors, PARTS=parts, DROPOUT=probability)
 
 
 def bank_backward(projected: Tensor, parameters: Tensor, reset: Tensor, probability: float, *rest: Tensor) -> None:
@@ -232,15 +219,7 @@ def bank_backward(projected: Tensor, parameters: Tensor, reset: Tensor, probabil
     batch, time, parts, neurons = projected.shape
     segments = plan(batch, time, neurons, processors_of(projected)).segments
     shares = grad_parameters if segments == 1 else grad_parameters.new_empty(batch, segments, 3, neurons)
-    tensors = (
-        projected,
-        parameters,
-        reset,
-        *(tensor.contiguous() for tensor in given),
-        grad_projected,
-        shares,
-        grad_initial,
-    )
+    tensors = (projected, parameters, reset, *map(Tensor.contiguous, given), grad_projected, shares, grad_initial)
     launch(backward_kernel, (batch, time, neurons), *tensors, PARTS=parts, DROPOUT=probability)
     if segments > 1:
         grad_parameters.copy_(shares.sum(1))
@@ -259,9 +238,10 @@ def _check(device: torch.device, dtype: torch.dtype, width: int, parts: int, pro
     bank_forward(*bank, start, hidden, checkpoints, last)
     bank_backward(*bank, checkpoints, grad_hidden, start, *(tensor.view(1, -1, width) for tensor in grads))
 
-    output, states = bank_equations(
-        projected, parameters, lambda a, u: sequential_scan(forget_at(reset, a), u, initial)
-    )
+    def recur(decay: Tensor, update: Tensor) -> Tensor:
+        return sequential_scan(forget_at(reset, decay), update, initial)
+
+    output, states = bank_equations(projected, parameters, recur)
     kept = hidden.cpu() != 0
     expected = (output * kept / (1 - probability), states[:, -1])
     expected_grads = torch.autograd.grad(expected, (projected, parameters, initial), (grad, initial))

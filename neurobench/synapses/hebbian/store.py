@@ -44,7 +44,8 @@ def _cut(x: Tensor) -> Tensor:
 def _chunked(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, store: Tensor, chunks: Chunks
 ) -> tuple[Tensor, Tensor]:
-    (counts, age, document), time = chunks, query.shape[1]
+    counts, age, document = chunks
+    time = query.shape[1]
     query, key, value = _cut(query), _cut(key) * counts[..., None], _cut(value)
     before, end = age - counts, age[..., -1:]
 
@@ -64,9 +65,11 @@ def _chunked(
 _FAST = FastForms(store_forward=["read", "last"], store_backward=["grad_query", "grad_key", "grad_value", "grad_decay"])
 
 
-def _recurrent(*stream: Tensor) -> tuple[Tensor, Tensor]:
-    read, last = stream[2].new_empty(stream[2].shape), stream[4].new_empty(stream[4].shape)
-    _FAST["rust"].store_forward(*stream, read, last)
+def _recurrent(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, store: Tensor, *masks: Tensor
+) -> tuple[Tensor, Tensor]:
+    read, last = value.new_empty(value.shape), store.new_empty(store.shape)
+    _FAST["rust"].store_forward(query, key, value, log_decay, store, *masks, read, last)
     return read, last
 
 
@@ -78,9 +81,9 @@ class _Recurrent(FirstOrder):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        stream = ctx.saved_tensors
-        grads = [tensor.new_empty(tensor.shape) for tensor in stream[:3]]
-        grad_decay = stream[3].new_empty(len(grad) * ctx.needs_input_grad[3])
+        query, key, value, log_decay, *_rest = stream = ctx.saved_tensors
+        grads = [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
+        grad_decay = log_decay.new_empty(len(grad) if log_decay.requires_grad else 0)  # for each sequence
         _FAST["rust"].store_backward(*stream, rows_contiguous(grad), *grads, grad_decay)
         return *grads, grad_decay.sum(), None, None, None
 
@@ -96,9 +99,10 @@ def _fused(
     taken = all(tensor.dtype in (torch.float32, torch.float16) for tensor in (query, key, log_decay, store))
     if backend != "rust" or torch.compiler.is_compiling() or not (taken and one_type(query, key, value)):
         return None
-    fills = zip(masks, (False, True), strict=True)
-    flags = [torch.full(query.shape[:2], fill) if mask is None else mask for mask, fill in fills]
-    stream = (*map(rows_contiguous, (query, key, value)), log_decay.view(()), rows_contiguous(store), *flags)
+    reset, active = masks
+    reset = torch.full(query.shape[:2], False) if reset is None else reset
+    active = torch.full(query.shape[:2], True) if active is None else active
+    stream = (*map(rows_contiguous, (query, key, value)), log_decay.view(()), rows_contiguous(store), reset, active)
     read, store = (_Recurrent.apply if torch.is_grad_enabled() else _recurrent)(*stream)
     return read, store.detach()
 

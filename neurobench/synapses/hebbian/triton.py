@@ -6,32 +6,16 @@
 __all__ = ['latch_forward']
 
 # %% ../../../nbs/09_synapses/02_hebbian/04_triton.ipynb #e670b37d
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...kernels.triton.first_use import case_of, check_once, compare, draw_inputs
-from ...kernels.triton.primitives import locate, sigmoid
-from .latch import Latch, reference_levels
+from ...kernels.triton.primitives import WIDTH, gather, locate, on_device, scatter, sigmoid
+from .latch import Latch, LatchConstants, reference_levels
 
-# %% ../../../nbs/09_synapses/02_hebbian/04_triton.ipynb #7ebe4077
-@triton.jit
-def _step(
-    activity: tl.tensor, m: tl.tensor, n: tl.tensor, CAMKII: tl.constexpr, PP1: tl.constexpr, BISTABLE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    rise, fall, down = CAMKII * sigmoid(12 * (activity - 1.8)) * (1 - m), PP1 * n * m, sigmoid(12 * (0.4 - activity))
-    if BISTABLE:
-        hill = (m * m * m) * (m * m * m)
-        m = tl.minimum(tl.maximum(m + 0.4 * rise - fall + 0.45 * hill / (0.046656 + hill), 0.0), 1.0)
-        n = tl.minimum(tl.maximum(n + 0.5 * down * (1 - n) - 0.3 * m * n, 0.3), 1.0)
-    else:
-        m, n = m + 0.05 * rise - 0.015 * fall, 0.985 * n + 0.015 * down
-    return m, n
-
-# %% ../../../nbs/09_synapses/02_hebbian/04_triton.ipynb #b02c746a
+# %% ../../../nbs/09_synapses/02_hebbian/04_triton.ipynb #23c150cc
 @triton.jit
 def _latch(
     output: tl.tensor,
@@ -41,55 +25,59 @@ def _latch(
     record: tl.tensor,
     time: tl.tensor,
     units: tl.tensor,
-    CAMKII: tl.constexpr,
-    PP1: tl.constexpr,
-    GAMMA: tl.constexpr,
-    BISTABLE: tl.constexpr,
+    latch: tl.constexpr,
+    c: tl.constexpr,
     WATCHED: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence, unit = locate(units, WIDTH)
-    level, inside = state + sequence * 4 * units + unit, unit < units
-    activity, m = tl.load(level, inside, 0.0), tl.load(level + units, inside, 0.0)
-    n, bdnf = tl.load(level + 2 * units, inside, 0.0), tl.load(level + 3 * units, inside, 0.0)
-    for step in range(time):
-        token = sequence * time + step
+    sequence, unit = locate(units)
+    levels, inside = state + sequence * 4 * units + unit, unit < units
+    activity, m, n, bdnf = gather(levels, units, inside, 4)
+    for t in range(time):
+        token = sequence * time + t
         size = tl.abs(tl.load(output + token * units + unit, inside, 0.0).to(tl.float32))
-        if tl.load(tokens + token * 4 + 2) > 0:
+        scale, key_size, reset, counts = gather(tokens + token * 4, 1, True, 4)
+        if reset > 0:
             m, bdnf = tl.zeros_like(m), tl.zeros_like(m)
             activity, n = m + 1, m + 1
-        if tl.load(tokens + token * 4 + 3) > 0:
-            activity = 0.9 * activity + 0.1 * tl.minimum(size * tl.load(tokens + token * 4), 3.0)
-            bdnf = 0.985 * bdnf + 0.015 * size * tl.load(tokens + token * 4 + 1)
-            m, n = _step(activity, m, n, CAMKII, PP1, BISTABLE)
-        gate = sigmoid(6 * (m - n)) if BISTABLE else sigmoid(m - 0.5) - 0.3
-        tl.store(gain + token * units + unit, gate * (1 + GAMMA * bdnf), inside)
+        if counts > 0:
+            activity = (1 - c.activity_rate) * activity + c.activity_rate * tl.minimum(size * scale, c.activity_cap)
+            bdnf = (1 - c.bdnf_rate) * bdnf + c.bdnf_rate * size * key_size
+            up = sigmoid(c.steepness * (activity - c.high_activity))
+            down = sigmoid(c.steepness * (c.low_activity - activity))
+            rise, fall = latch.camkii_gain * up * (1 - m), latch.pp1_gain * n * m
+            if latch.bistable:
+                hill = (m * m * m) * (m * m * m)
+                m = m + c.latch_rise * rise - fall + c.feedback * hill / (c.hill_constant + hill)
+                m = tl.minimum(tl.maximum(m, 0.0), 1.0)
+                n = tl.minimum(tl.maximum(n + c.pp1_rise * down * (1 - n) - c.pp1_fall * m * n, c.pp1_floor), 1.0)
+            else:
+                m = m + c.leaky_rise * rise - c.leaky_fall * fall
+                n = (1 - c.leaky_pp1_rate) * n + c.leaky_pp1_rate * down
+        gate = sigmoid(c.gate_slope * (m - n)) if latch.bistable else sigmoid(m - c.leaky_midpoint) - c.leaky_offset
+        tl.store(gain + token * units + unit, gate * (1 + latch.bdnf_gamma * bdnf), inside)
         if WATCHED:
-            tl.store(record + token * 3 * units + unit, m, inside)
-            tl.store(record + (token * 3 + 1) * units + unit, n, inside)
-            tl.store(record + (token * 3 + 2) * units + unit, bdnf, inside)
-    tl.store(level, activity, inside)
-    tl.store(level + units, m, inside)
-    tl.store(level + 2 * units, n, inside)
-    tl.store(level + 3 * units, bdnf, inside)
+            scatter(record + token * 3 * units + unit, units, inside, (m, n, bdnf))
+    scatter(levels, units, inside, (activity, m, n, bdnf))
 
 
 def latch_forward(
-    output: Tensor, tokens: Tensor, options: tuple[Any, ...], state: Tensor, gain: Tensor, record: Tensor
+    output: Tensor, tokens: Tensor, latch: Latch, c: LatchConstants, state: Tensor, gain: Tensor, record: Tensor
 ) -> None:
-    check_once(_check, *case_of(output), options)
+    check_once(_check, *case_of(output), latch, c)
     batch, time, units = output.shape
-    constants = dict(zip(("CAMKII", "PP1", "GAMMA", "BISTABLE"), options, strict=True), WATCHED=record.numel() > 0)
-    with torch.cuda.device(output.device if output.is_cuda else -1):
-        launch = _latch[(batch * triton.cdiv(units, 32),)]
-        launch(output.contiguous(), tokens, state, gain, record, time, units, WIDTH=32, num_warps=1, **constants)
+    tensors = (output.contiguous(), tokens, state, gain, record)
+    launch = _latch[(batch * triton.cdiv(units, WIDTH.value),)]
+    with on_device(output):
+        launch(*tensors, time, units, latch=latch, c=c, WATCHED=record.numel() > 0, num_warps=1)
 
+# %% ../../../nbs/09_synapses/02_hebbian/04_triton.ipynb #8d2f9f3e
+def _check(device: torch.device, dtype: torch.dtype, width: int, latch: Latch, c: LatchConstants) -> None:
+    output, draws, logit = (x.detach() for x in draw_inputs((1, 30, width), (1, 30, 4), (1, 4, width)))
+    scale, key_size, reset, counts = draws.unbind(2)
+    tokens = torch.stack([scale.abs(), key_size.abs(), reset > 1.5, counts > -1], 2)
+    expected = reference_levels(latch, output, tokens, logit.sigmoid(), {})
 
-def _check(device: torch.device, dtype: torch.dtype, width: int, options: tuple[Any, ...]) -> None:
-    output, tokens, state = (x.detach() for x in draw_inputs((1, 30, width), (1, 30, 4), (1, 4, width)))
-    tokens, state = torch.cat([tokens[..., :2].abs(), tokens[..., 2:3] > 1.5, tokens[..., 3:] > -1], 2), state.sigmoid()
-    expected = reference_levels(Latch(*options), output, tokens, state, {})
-    given, state = output.to(device, dtype), state.to(device, torch.float32)
-    gain, record = torch.empty_like(given), state.new_empty(1, 30, 3, width)
-    latch_forward(given, tokens.to(state), options, state, gain, record)
+    output, state = output.to(device, dtype), logit.sigmoid().to(device, torch.float32)
+    gain, record = torch.empty_like(output), state.new_empty(1, 30, 3, width)
+    latch_forward(output, tokens.to(state), latch, c, state, gain, record)
     compare("latch", [gain, state, record], expected)

@@ -1,6 +1,6 @@
 //! The bindings of the fast-weight store and its latch.
 
-use super::latch::Latch;
+use super::latch::{Constants, Latch};
 use super::store::Stream;
 use crate::python::*;
 
@@ -11,19 +11,18 @@ fn latch_forward(
     py: Python,
     output: Either,
     tokens: In3<f32>,
-    options: (f32, f32, f32, bool),
+    latch: Latch,
+    constants: Constants,
     mut state: Out3<f32>,
     gain: Either,
     mut record: Out4<f32>,
     threads: usize,
 ) -> PyResult<()> {
-    let (camkii_gain, pp1_gain, bdnf_gamma, bistable) = options;
-    let latch = Latch { camkii_gain, pp1_gain, bdnf_gamma, bistable };
     with_element!(output, {
         let (output, mut gain): (In3<T>, Out3<T>) = (output.extract()?, gain.extract()?);
         let (output, tokens, gain) = (output.as_array(), tokens.as_array(), gain.as_array_mut());
         let (state, record) = (state.as_array_mut(), record.as_array_mut());
-        py.detach(|| latch.run(output, tokens, state, gain, record, threads));
+        py.detach(|| latch.run(constants, (output, tokens), state, gain, record, threads));
     })
 }
 

@@ -15,7 +15,7 @@ use fearless_simd::{Level, dispatch, prelude::*, u32x16};
 use lateral::Lateral;
 use ndarray::{ArrayView2, ArrayViewMut1, ArrayViewMut2, ArrayViewMut3, s};
 use std::ops::Range;
-use synapse::{Given, KINETICS, Kinetics, STORES, Step, Synapse};
+use synapse::{Constants, ENERGY, Given, KINETICS, Kinetics, POOL, STORES, Step, Synapse};
 use vesicles::Vesicles;
 
 pub struct Release<'a> {
@@ -23,6 +23,7 @@ pub struct Release<'a> {
     pub kinetics: ArrayView2<'a, f32>,
     /// (batch, queries): true where a query releases at random.
     pub noisy: ArrayView2<'a, bool>,
+    pub constants: Constants,
     pub vesicles: Vesicles,
     pub lateral: Lateral,
 }
@@ -53,7 +54,7 @@ impl<S: Simd> Query<S> {
             distance: (seen.end - 1 - start) as f32,
             reach: (seen.len() - 1) as f32,
             noisy,
-            floor: if noisy { 0.5 / release.vesicles.count as f32 } else { 0.0 },
+            floor: if noisy { release.constants.draw_floor / release.vesicles.count as f32 } else { 0.0 },
             row_key: block.row_key(simd, index),
         }
     }
@@ -138,7 +139,7 @@ impl<S: Simd> Synapses<S> {
     #[inline(always)]
     fn answer(
         &mut self,
-        (vesicles, k): (Vesicles, &Kinetics<f32>),
+        (vesicles, k, c): (Vesicles, &Kinetics<f32>, &Constants),
         query: &Query<S>,
         scores: &[f32],
         steps: &mut [Step<S>],
@@ -153,10 +154,10 @@ impl<S: Simd> Synapses<S> {
             step.excite(unseen.select(splat(simd, f32::NEG_INFINITY), load(simd, scores, vector)));
         }
         for (step, synapse) in steps.iter_mut().zip(stores.iter_mut()) {
-            step.admit(synapse, k);
+            step.admit(synapse, k, c);
         }
         for step in steps.iter_mut() {
-            step.sense(k);
+            step.sense(k, c);
         }
         if query.noisy {
             for (step, vector) in steps.iter_mut().zip(vectors.clone()) {
@@ -165,7 +166,7 @@ impl<S: Simd> Synapses<S> {
         }
         for (((step, synapse), logit), vector) in steps.iter_mut().zip(stores).zip(logits).zip(vectors) {
             step.release(synapse, oldest(&mut self.in_flight, query, vector), k);
-            *logit = step.transmit(query.floor, query.distances(vector), k);
+            *logit = step.transmit(query.floor, query.distances(vector), k, c);
         }
     }
 }
@@ -190,18 +191,19 @@ impl Release<'_> {
         let (state, unrecorded) =
             (state.slice_mut(s![.., block.inner.clone()]), self.noisy.ncols() - record.dim().1);
         dispatch!(Level::new(), simd => {
-            let (k, mut synapses) = (self.kinetics(block), Synapses::load(simd, state.view()));
+            let (k, c) = (self.kinetics(block), self.constants);
+            let mut synapses = Synapses::load(simd, state.view());
             let vectors = synapses.stores.len();
             let (mut steps, mut logits) = (vec![Step::blank(simd); vectors], vec![splat(simd, 0.0); vectors]);
             for ((index, scores), normaliser) in block.queries.clone().zip(scores.rows_mut()).zip(normaliser) {
                 let query = Query::new(simd, self, block, index);
                 let (scores, logits) = (query.keep(block, scores), &mut logits[..query.vectors.len()]);
-                synapses.answer((self.vesicles, &k), &query, scores, &mut steps, logits);
+                synapses.answer((self.vesicles, &k, &c), &query, scores, &mut steps, logits);
                 *normaliser = normalise(simd, logits);
                 for ((weight, step), vector) in logits.iter().zip(&steps).zip(query.vectors.clone()) {
                     store(block.dropout.apply(*weight, query.row_key, query.key(vector)), scores, vector);
                     if let Some(place) = index.checked_sub(unrecorded) {
-                        let signals = [step.calcium, step.before[2], step.released(&k), step.before[4], *weight];
+                        let signals = [step.calcium, step.before[POOL], step.released(&k), step.before[ENERGY], *weight];
                         for (signal, mut rows) in signals.into_iter().zip(record.outer_iter_mut()) {
                             by_lag(signal.to_array(), query.distance as usize - vector * LANES, row_mut(rows.row_mut(place)));
                         }
@@ -228,7 +230,8 @@ impl Release<'_> {
             self.lateral.inhibit(block, &mut scores);
         }
         dispatch!(Level::new(), simd => {
-            let (zero, one, k) = (splat(simd, 0.0), splat(simd, 1.0), self.kinetics(block));
+            let (k, c) = (self.kinetics(block), self.constants);
+            let (zero, one) = (splat(simd, 0.0), splat(simd, 1.0));
             let (mut synapses, mut adjoints) = (Synapses::load(simd, state), Synapses::zeros(simd, state.dim()));
             let most = block.queries.len() * synapses.stores.len();
             let (mut steps, mut grad_logits) = (Vec::with_capacity(most), Vec::with_capacity(most));
@@ -237,7 +240,7 @@ impl Release<'_> {
                 let (scores, grads) = (query.keep(block, scores.row_mut(row)), query.keep(block, grads.row_mut(row)));
                 steps.resize(taped + query.vectors.len(), Step::blank(simd));
                 grad_logits.resize(steps.len(), zero);
-                synapses.answer((self.vesicles, &k), &query, scores, &mut steps[taped..], &mut grad_logits[taped..]);
+                synapses.answer((self.vesicles, &k, &c), &query, scores, &mut steps[taped..], &mut grad_logits[taped..]);
                 for (logit, vector) in grad_logits[taped..].iter_mut().zip(query.vectors.clone()) {
                     let (place, grad) = ((query.row_key, query.key(vector)), load(simd, grads, vector));
                     let (weight, grad_logit) = weigh_again(block, place, totals[row], *logit, grad);
@@ -256,7 +259,7 @@ impl Release<'_> {
                     };
                     let given = Given { grad_logit, slope, floor: query.floor, distance: query.distances(vector) };
                     let (adjoint, in_flight) = (&mut adjoints.stores[vector], oldest(&mut adjoints.in_flight, &query, vector));
-                    store(step.back::<LEARN>(given, adjoint, in_flight, &k, &mut sums), grads, vector);
+                    store(step.back::<LEARN>(given, adjoint, in_flight, &k, &c, &mut sums), grads, vector);
                 }
             }
             for (total, sum) in grad_kinetics.iter_mut().zip(<[_; KINETICS]>::from(sums)) {

@@ -1,5 +1,5 @@
-//! One query's effect on a row of synapses, and the adjoint of that. `nbs/09_synapses/01_release/01_equations.ipynb` has
-//! the equations.
+//! One query's effect on a row of synapses, and the adjoint of that.
+//! `nbs/09_synapses/01_release/01_equations.ipynb` has the equations.
 
 use crate::kernels::math::{ln, sigmoid, softplus};
 use crate::kernels::vector::{Vector, splat};
@@ -31,8 +31,32 @@ kinetics! {
     doc2_rate
 }
 
-/// Calcium, buffer, pool, priming, energy, reserve, early and late stage. Vesicles in flight are kept apart.
+/// What all synapses have in common. Python's `ReleaseConstants` gives and explains the values.
+#[derive(Clone, Copy)]
+#[cfg_attr(feature = "python", derive(pyo3::FromPyObject))]
+pub struct Constants {
+    pub doc2_slope: f32,
+    pub doc2_threshold: f32,
+    pub fast_weight: f32,
+    pub slow_weight: f32,
+    pub sensor_gain: f32,
+    pub priming_gain: f32,
+    pub energy_midpoint: f32,
+    pub epsilon: f32,
+    pub draw_floor: f32,
+    pub draw_guard: f32,
+}
+
+/// The stores of a synapse, in the order of Python's `Synapse`. Vesicles in flight are kept apart.
 pub const STORES: usize = 8;
+const CALCIUM: usize = 0;
+const BUFFER: usize = 1;
+pub const POOL: usize = 2;
+const PRIMED: usize = 3;
+pub const ENERGY: usize = 4;
+const RESERVE: usize = 5;
+const EARLY: usize = 6;
+const LATE: usize = 7;
 pub type Synapse<S> = [Vector<S>; STORES];
 
 /// All that one step of sixteen synapses computes and its adjoint needs.
@@ -92,14 +116,14 @@ impl<S: Simd> Step<S> {
     }
 
     #[inline(always)]
-    pub fn admit(&mut self, synapse: &mut Synapse<S>, k: &Kinetics<f32>) {
-        self.before = [synapse[0], synapse[1], synapse[2], synapse[3], synapse[4]];
+    pub fn admit(&mut self, synapse: &mut Synapse<S>, k: &Kinetics<f32>, c: &Constants) {
+        self.before = [synapse[CALCIUM], synapse[BUFFER], synapse[POOL], synapse[PRIMED], synapse[ENERGY]];
         let (_, buffer, flow) = self.buffering(k);
         self.calcium =
-            synapse[0].mul_add(1.0 - k.calcium_leak, self.drive.mul_add(k.alpha_ca, -flow)).max(0.0);
-        (synapse[0], synapse[1]) = (self.calcium, buffer.max(0.0).min(1.0));
-        self.doc2 = sigmoid(self.calcium.mul_add(4.0, -0.48));
-        self.amplitude = sigmoid((synapse[4] - 0.5) * k.q_beta);
+            synapse[CALCIUM].mul_add(1.0 - k.calcium_leak, self.drive.mul_add(k.alpha_ca, -flow)).max(0.0);
+        (synapse[CALCIUM], synapse[BUFFER]) = (self.calcium, buffer.max(0.0).min(1.0));
+        self.doc2 = sigmoid(self.calcium.mul_add(c.doc2_slope, -c.doc2_slope * c.doc2_threshold));
+        self.amplitude = sigmoid((synapse[ENERGY] - c.energy_midpoint) * k.q_beta);
     }
 
     /// One over calcium plus each sensor's constant, for the price of one division.
@@ -111,10 +135,11 @@ impl<S: Simd> Step<S> {
     }
 
     #[inline(always)]
-    pub fn sense(&mut self, k: &Kinetics<f32>) {
+    pub fn sense(&mut self, k: &Kinetics<f32>, c: &Constants) {
         let (fast, slow) = self.sensors(k);
-        let syt = self.doc2.mul_add(k.doc2_gain, self.calcium * fast.mul_add(0.7, slow * 0.3));
-        self.open = sigmoid(syt.mul_add(3.0, (self.before[3] - k.complexin) * 2.0));
+        let syt =
+            self.doc2.mul_add(k.doc2_gain, self.calcium * fast.mul_add(c.fast_weight, slow * c.slow_weight));
+        self.open = sigmoid(syt.mul_add(c.sensor_gain, (self.before[PRIMED] - k.complexin) * c.priming_gain));
         self.share = self.probability();
     }
 
@@ -136,7 +161,7 @@ impl<S: Simd> Step<S> {
 
     #[inline(always)]
     pub fn released(&self, k: &Kinetics<f32>) -> Vector<S> {
-        self.fraction(k) * self.before[2]
+        self.fraction(k) * self.before[POOL]
     }
 
     /// Moves the vesicles on. `in_flight` is the oldest place of the delay line, if there is one.
@@ -152,17 +177,24 @@ impl<S: Simd> Step<S> {
         let late = early.mul_add(k.early_rate, late);
         let reserve = late.mul_add(k.late_rate, reserve);
         self.held = [early, late, reserve];
-        synapse[2] = reserve.mul_add(k.refill, pool - released);
-        synapse[3] = (primed * released.mul_add(-k.unprime, 1.0)).mul_add(1.0 - k.reprime, k.reprime);
-        synapse[4] = released.mul_add(-k.energy_cost, energy).max(0.0).mul_add(1.0 - k.recharge, k.recharge);
-        synapse[5] = reserve * (1.0 - k.refill);
-        (synapse[6], synapse[7]) = (early * (1.0 - k.early_rate), late * (1.0 - k.late_rate));
+        synapse[POOL] = reserve.mul_add(k.refill, pool - released);
+        synapse[PRIMED] = (primed * released.mul_add(-k.unprime, 1.0)).mul_add(1.0 - k.reprime, k.reprime);
+        synapse[ENERGY] =
+            released.mul_add(-k.energy_cost, energy).max(0.0).mul_add(1.0 - k.recharge, k.recharge);
+        synapse[RESERVE] = reserve * (1.0 - k.refill);
+        (synapse[EARLY], synapse[LATE]) = (early * (1.0 - k.early_rate), late * (1.0 - k.late_rate));
     }
 
     /// The attention logit. `floor` is the half vesicle that keeps the logarithm of a draw finite.
     #[inline(always)]
-    pub fn transmit(&mut self, floor: f32, distance: Vector<S>, k: &Kinetics<f32>) -> Vector<S> {
-        self.log = ln(((self.fraction(k) + floor) * self.before[2]).mul_add(self.amplitude, EPSILON));
+    pub fn transmit(
+        &mut self,
+        floor: f32,
+        distance: Vector<S>,
+        k: &Kinetics<f32>,
+        c: &Constants,
+    ) -> Vector<S> {
+        self.log = ln(((self.fraction(k) + floor) * self.before[POOL]).mul_add(self.amplitude, c.epsilon));
         distance.mul_add(-k.barrier, self.log.mul_add(k.lambda_loge, self.logit))
     }
 
@@ -175,6 +207,7 @@ impl<S: Simd> Step<S> {
         adjoint: &mut Synapse<S>,
         in_flight: Option<&mut Vector<S>>,
         k: &Kinetics<f32>,
+        c: &Constants,
         sums: &mut Kinetics<Vector<S>>,
     ) -> Vector<S> {
         let Given { grad_logit, slope, floor, distance } = given;
@@ -203,7 +236,8 @@ impl<S: Simd> Step<S> {
             - grad_left * k.energy_cost;
 
         let heard = (fraction + floor) * pool;
-        let grad_heard = grad_logit * k.lambda_loge * self.amplitude / heard.mul_add(self.amplitude, EPSILON);
+        let grad_heard =
+            grad_logit * k.lambda_loge * self.amplitude / heard.mul_add(self.amplitude, c.epsilon);
         let grad_amplitude = grad_heard * heard * (-self.amplitude + 1.0);
         let grad_fraction = self.if_seen((grad_released + grad_heard) * pool);
         let grad_async = grad_fraction * (-self.share + 1.0);
@@ -211,11 +245,13 @@ impl<S: Simd> Step<S> {
             grad_fraction * self.doc2.mul_add(-k.doc2_rate, 1.0) * slope * self.probability();
         let grad_open = grad_probability * (-self.open + 1.0);
 
-        let ((fast, slow), grad_syt) = (self.sensors(k), grad_open * 3.0);
-        let (grad_fast, grad_slow) = (grad_syt * fast * fast * 0.7, grad_syt * slow * slow * 0.3);
+        let ((fast, slow), grad_syt) = (self.sensors(k), grad_open * c.sensor_gain);
+        let (grad_fast, grad_slow) =
+            (grad_syt * fast * fast * c.fast_weight, grad_syt * slow * slow * c.slow_weight);
         let grad_doc2 =
             grad_syt.mul_add(k.doc2_gain, grad_async * k.doc2_rate) * self.doc2 * (-self.doc2 + 1.0);
-        let grad_sensed = grad_fast.mul_add(k.syt_fast_kd, grad_slow.mul_add(k.syt_slow_kd, grad_doc2 * 4.0));
+        let grad_sensed =
+            grad_fast.mul_add(k.syt_fast_kd, grad_slow.mul_add(k.syt_slow_kd, grad_doc2 * c.doc2_slope));
         let grad_calcium = self.calcium.simd_gt(0.0).select(grad_calcium + grad_sensed, zero);
         let (binding, unclipped, _) = self.buffering(k);
         let grad_buffer = (unclipped.simd_lt(0.0) | unclipped.simd_gt(1.0)).select(zero, grad_buffer);
@@ -226,30 +262,31 @@ impl<S: Simd> Step<S> {
             grad_calcium.mul_add(1.0 - k.calcium_leak, grad_binding * k.buf_on),
             grad_buffer.mul_add(1.0 - k.buffer_leak, -grad_flow * (binding + k.buf_off)),
             grad_released.mul_add(fraction, grad_heard.mul_add(fraction + floor, grad_pool)),
-            grad_kept.mul_add(kept, grad_open * 2.0),
+            grad_kept.mul_add(kept, grad_open * c.priming_gain),
             grad_amplitude.mul_add(k.q_beta, grad_left),
             into_reserve,
             into_early,
             into_late,
         ];
         if LEARN {
+            let [early, late, reserve] = self.held;
             sums.calcium_leak -= grad_calcium * calcium;
             sums.buffer_leak -= grad_buffer * buffer;
-            sums.refill += (grad_pool - grad_reserve) * self.held[2];
+            sums.refill += (grad_pool - grad_reserve) * reserve;
             sums.reprime += grad_primed * primed.mul_add(-kept, 1.0);
             sums.recharge += grad_energy * (-left.max(0.0) + 1.0);
-            sums.early_rate += (into_late - grad_early) * self.held[0];
-            sums.late_rate += (into_reserve - grad_late) * self.held[1];
+            sums.early_rate += (into_late - grad_early) * early;
+            sums.late_rate += (into_reserve - grad_late) * late;
             sums.alpha_ca += grad_calcium * self.drive;
             sums.buf_on += grad_binding * calcium;
             sums.buf_off -= grad_flow * buffer;
             sums.syt_fast_kd -= grad_fast * self.calcium;
             sums.syt_slow_kd -= grad_slow * self.calcium;
             sums.doc2_gain += grad_syt * self.doc2;
-            sums.complexin -= grad_open * 2.0;
+            sums.complexin -= grad_open * c.priming_gain;
             sums.unprime -= grad_kept * primed * released;
             sums.energy_cost -= grad_left * released;
-            sums.q_beta += grad_amplitude * (energy - 0.5);
+            sums.q_beta += grad_amplitude * (energy - c.energy_midpoint);
             sums.lambda_loge += grad_logit * self.log;
             sums.barrier -= grad_logit * distance;
             sums.doc2_rate += grad_async * self.doc2;
@@ -267,8 +304,6 @@ pub struct Given<S: Simd> {
     pub floor: f32,
     pub distance: Vector<S>,
 }
-
-const EPSILON: f32 = 1e-6;
 
 /// What leaves a delay line as `value` enters it. Run backwards in time, it is its own adjoint.
 #[inline(always)]

@@ -17,6 +17,8 @@ pub struct Vesicles {
     pub estimator: Estimator,
     pub count: usize,
     pub temperature: f32,
+    /// Keeps the slope finite at probabilities of 0 and 1.
+    pub guard: f32,
 }
 
 /// The `index`th number in (0, 1) for each of the keys from `first` on.
@@ -25,8 +27,6 @@ fn uniform<S: Simd>(row_key: u32x16<S>, first: usize, index: usize) -> Vector<S>
     let bits = draw(row_key, first + ((index + 1) << 24)) >> 1;
     Vector::from_bits(bits | 1f32.to_bits()) - (1.0 - f32::EPSILON / 2.0)
 }
-
-const GUARD: f32 = 1e-6;
 
 impl Vesicles {
     /// The share of the vesicles that is released with `probability` each. With `SLOPE`, also its slope.
@@ -44,13 +44,13 @@ impl Vesicles {
             for index in 0..12 {
                 normal += uniform(row_key, first, index);
             }
-            let spread = (probability * (one - probability)).mul_add(each, GUARD).sqrt();
+            let spread = (probability * (one - probability)).mul_add(each, self.guard).sqrt();
             let share = spread.mul_add(normal, probability);
             let slope = normal * probability.mul_add(-each, each / 2.0) / spread + 1.0;
             return (share.max(0.0).min(1.0), (share.simd_lt(0.0) | share.simd_gt(1.0)).select(zero, slope));
         }
         let relaxed = SLOPE && matches!(self.estimator, Estimator::Gumbel);
-        let (yes, no) = (probability + GUARD, one - probability + GUARD);
+        let (yes, no) = (probability + self.guard, one - probability + self.guard);
         let (mut released, mut bends) = (zero, zero);
         for index in 0..self.count {
             let uniform = uniform(row_key, first, index);
@@ -73,7 +73,8 @@ mod tests {
 
     #[test]
     fn a_draw_has_the_binomial_mean_and_variance() {
-        let vesicles = Vesicles { estimator: Estimator::StraightThrough, count: 8, temperature: 1.0 };
+        let vesicles =
+            Vesicles { estimator: Estimator::StraightThrough, count: 8, temperature: 1.0, guard: 0.0 };
         let shares: Vec<f32> = dispatch!(Level::new(), simd => (0..4000)
             .map(|row| Dropout { probability: 0.0, seed: 1 }.row_key(simd, row))
             .flat_map(|key| vesicles.draw::<_, false>(splat(simd, 0.3), key, 0).0.to_array())

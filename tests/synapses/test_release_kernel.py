@@ -1,27 +1,24 @@
-"""What any fast backend must do for release and the latch, as tests that each backend's file inherits."""
-
 import math
 
 import pytest
 import torch
-from helpers import assert_near
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import TOLERANCE, draw
+from kernel_cases import (
+    Compiled,
+    OnBackends,
+    draw,
+    only_on,
+    outputs_and_gradients,
+)
 
-from neurobench.kernels import use
-from neurobench.synapses.hebbian.latch import Latch, consolidation_gain
-from neurobench.synapses.release.equations import ESTIMATORS, at_rest
+from neurobench.synapses.release.equations import CONSTANTS, ESTIMATORS, at_rest
 from neurobench.synapses.release.kernel import ReleaseOptions, synaptic_attend
 from neurobench.synapses.release.layer import KineticConstants
 from neurobench.synapses.release.settings import ReleaseSettings
 
 EVERYTHING = {"endo_delay": 3, "rab_staging": True, "doc2_rate": 0.2, "lateral_gain": 0.5}
-ALL_OPTIONS = {
-    "synapse": EVERYTHING
-    | {"learnable_kinetics": True, "stochastic_mode": "gumbel_sigmoid_ste", "stochastic_train_frac": 0.5}
-    | {"bdnf_gamma": 0.5, "bistable_latch": True, "consolidate_every": 1, "eta_slow": 0.5, "base_bank": "selective"}
-}
+
 OPTIONS = [
     {"stochastic_train_frac": 0},
     *({"stochastic_mode": mode, "stochastic_tau": 0.7, "stochastic_count_cap": 5} for mode in ESTIMATORS),
@@ -57,10 +54,10 @@ def release_case(options, shape=(2, 2, 20), window=12, cached=0, dropout=0.0, dt
     return attend, [(1.5 * query).to(dtype), key.to(dtype), value.to(dtype), kinetics]
 
 
-class SynapseCases:
-    """To be mixed into a `KernelCases`."""
-
-    usual, long = (2, 2, 20), 150
+class TestRelease(OnBackends):
+    @pytest.fixture(autouse=True)
+    def sizes(self, place):
+        self.usual, self.long = ((1, 1, 10), 12) if place == "interpreter" else ((2, 2, 20), 150)
 
     @pytest.fixture(autouse=True)
     def one_seed_on_every_device(self, monkeypatch):
@@ -103,22 +100,28 @@ class SynapseCases:
         mixed = self.run(attend, inputs)[0][0, 0]
         assert mixed[:5].isfinite().all() and mixed[5].isnan().all()
 
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-    @pytest.mark.parametrize("bistable", [False, True])
-    def test_latch(self, bistable, dtype):
-        output, key, chance, state = draw(0, (2, 45, 21), (2, 45), (2, 45), (2, 4, 21))
-        given = (
-            (output * torch.linspace(0.1, 2, 21) ** 2).to(dtype),
-            key.abs(),
-            state.sigmoid(),
-            chance > 2,
-            chance > -1,
-        )
-        latch = Latch(1.2, 0.8, 0.5, bistable)
-        with use("reference"):
-            gain, last, levels = consolidation_gain(latch, given[0].double(), *given[1:], watched=True)
-        with use(self.backend):
-            ours = consolidation_gain(latch, *(tensor.to(self.device) for tensor in given), watched=True)
-        for actual, expected in zip([*ours[:2], *ours[2].values()], [gain, last, *levels.values()], strict=True):
-            assert_near(actual, expected, TOLERANCE[actual.dtype])
-        assert levels["camkii"].max() > 0.7
+    @only_on("rust", "interpreter")
+    @pytest.mark.parametrize("options", OPTIONS[2:4], ids=str)
+    def test_other_constants_reach_the_kernel(self, options, monkeypatch):
+        changed = CONSTANTS._make(value * (0.9 - 0.03 * index) + 0.01 for index, value in enumerate(CONSTANTS))
+        case = release_case(options | EVERYTHING, self.usual)
+        usual = self.run(*case)[0]
+        for module in ("equations", "reference", "kernel"):
+            monkeypatch.setattr(f"neurobench.synapses.release.{module}.CONSTANTS", changed)
+        assert (self.agree(*case)[0] - usual).abs().max() > 1e-2
+
+    @only_on("interpreter")
+    def test_a_wrong_synaptic_backward_is_caught_on_first_use(self, monkeypatch):
+        from neurobench.synapses.release import triton as module
+
+        attend, inputs = release_case(OPTIONS[0], (1, 1, 4))
+        self.assert_caught_on_first_use(monkeypatch, module, "synaptic_backward", lambda: attend(*inputs))
+
+
+class TestCompiled(Compiled):
+    @pytest.mark.parametrize(
+        ("options", "time"), [(OPTIONS[0], 1), (OPTIONS[2] | EVERYTHING, 32), (OPTIONS[3], 9)], ids=str
+    )
+    def test_release(self, options, time, compiled):
+        outputs_and_gradients(*release_case(options, (1, 1, time), window=32, dropout=0.1 * (time > 9)))
+        assert len(compiled) == 3
