@@ -22,7 +22,7 @@ from ..data.corpus import Corpus
 from ..errors import NeurobenchError
 from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
-from .settings import EvaluationSettings
+from .settings import PARTS, EvaluationSettings
 from .text import expert_use, loss_by_position, reliability
 from ..registry.names import tasks
 from ..runs.code import release
@@ -58,6 +58,9 @@ class Evaluation:
         self.step = self.run.chosen_step(self.settings.step)
         self.model = self.run.model(self.step, "auto")
         self.model.window = self.settings.window or self.model.window
+        if self.settings.include == list(PARTS) and self.cfg.data.is_task and self.corpus.layout.separate:
+            parts = [part for part in PARTS if part not in ("needle", "recall")]  # its symbols make no keys or values
+            self.settings = self.settings.model_copy(update={"include": parts})
 
     @cached_property
     def corpus(self) -> Corpus:

@@ -234,8 +234,8 @@ def test_a_job_trains_on_a_task_and_another_scores_it_at_a_greater_length(tmp_pa
     assert not cli("run", "train", *settings, f"plugin={plugin}", "--out", tmp_path / "job").returncode
     (config_file,) = (tmp_path / "job").rglob("config.json")
     run = nb.Run(config_file.parent)
-    request = [f"run={run.path}", "source=parity", "length=20", "include=positions", f"plugin={run.path / 'plugin.py'}"]
+    request = [f"run={run.path}", "source=parity", "length=20", "documents=50", f"plugin={run.path / 'plugin.py'}"]
     assert not cli("run", "evaluate", *request, "--out", tmp_path / "scores").returncode
     nb.load_plugin(plugin)
     stored = json.loads((tmp_path / "scores" / "evaluation.json").read_text())["scores"]
-    assert stored["loss"] == pytest.approx(nb.evaluate(run, source="parity", length=20)["loss"])
+    assert stored["loss"] == pytest.approx(nb.evaluate(run, source="parity", length=20, documents=50)["loss"])
