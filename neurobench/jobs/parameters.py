@@ -93,7 +93,7 @@ class Job(Settings):
 # %% ../../nbs/22_jobs/00_parameters.ipynb #bee52895
 class ConfigJob(Job):
     preset: str = setting("quick", "A preset, or a TOML or JSON file")
-    overrides: Any = setting(None, "Dotted settings: a mapping, `key=value` words, or a JSON file")
+    overrides: Any = setting(None, "Dotted settings: a mapping, words as on the command line, or a JSON file")
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

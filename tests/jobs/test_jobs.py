@@ -55,6 +55,10 @@ def test_a_notebook_lists_every_parameter_of_its_job(name):
     _, cell = parameter_cells.read(name)
     assert cell.source == parameter_cells.parameter_cell(name), "run python tests/jobs/parameter_cells.py"
     assert _parameters([cell]).keys() == job_class(name).model_fields.keys()
+    import papermill
+
+    # It cannot parse a line whose comment has an equals sign.
+    assert papermill.inspect_notebook(str(NOTEBOOKS / f"{name}.ipynb")).keys() >= job_class(name).model_fields.keys()
 
 
 def test_an_evaluation_that_recorded_its_full_path_and_fewer_options_may_be_repeated(finished, tmp_path):

@@ -197,7 +197,7 @@ def test_a_plugin_imports_its_sibling_also_in_workers_and_an_edit_there_counts(c
         nb.load_plugin(folder / "mine.py")
         runs.append(compare(cfg, ["leaky"], 1, "study", workers=int(not runs)).runs["leaky", 42])
     assert len({run.path for run in runs}) == 3 and runs[0].scores != runs[1].scores
-    assert "training again, because the bank's source or values were edited, in squash" in caplog.text
+    assert "training again, because a layer's source or values were edited, in squash" in caplog.text
     for run in runs[:2]:
         with pytest.raises(nb.NeurobenchError, match="something that it uses, was edited"):
             run.generate("Ada")

@@ -218,7 +218,7 @@ def test_a_plugin_is_saved_but_never_run_unasked(tiny, tmp_path):
     nb.load_plugin(plugin)
     with pytest.raises(nb.NeurobenchError, match="was edited"):
         run.model()
-    with pytest.raises(nb.NeurobenchError, match="the bank's source"):
+    with pytest.raises(nb.NeurobenchError, match="a layer's source"):
         nb.train(cfg, run.path)
     nb.load_plugin(run.path / "plugin.py")
     assert run.generate("Ada", 9, seed=0) == sample
