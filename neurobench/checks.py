@@ -27,6 +27,7 @@ from .model.block import seeded
 from .model.language_model import LanguageModel
 from .model.sizing import count_parameters
 from .registry.names import Part, attentions, banks
+from .trainer.behaviour import sees_the_future
 from .trainer.devices import pick_device
 from .trainer.learner import Learner
 from .trainer.world import World
@@ -70,6 +71,10 @@ def causal(cfg: Config) -> None:
     changed = torch.cat([ids[:, :41], ids[:, 41:].flip(1)], 1)
     _same(model(changed)[0][:, :41], logits[:, :41], "changing later tokens changed earlier logits")
     _same(model(ids[:, :41])[0], logits[:, :41], "removing later tokens changed earlier logits")
+    if cfg.own_layers:
+        larger = cfg.override({"model.n_layers": max(6, cfg.model.n_layers), "model.context": 300})
+        _require(not sees_the_future(larger), "later tokens changed earlier logits, in a deep layer or a long text")
+        _require(not sees_the_future(cfg, training=True), "later tokens changed earlier logits in training")
 
 
 def independent(cfg: Config) -> None:

@@ -24,6 +24,7 @@ from .cost import decoding_cost, state_size, training_cost
 from .retrieval import alphabet_of, longest, needle_scores, recall_scores
 from .settings import PARTS, EvaluationSettings
 from .text import expert_use, loss_by_position, reliability
+from ..model.language_model import LanguageModel
 from ..registry.names import tasks
 from ..runs.code import release
 from ..trainer.held_out import held_out_sums, scores_from
@@ -47,6 +48,19 @@ def _summary(part: str, table: pd.DataFrame, context: int) -> dict[str, float]:
     return {f"{name}_accuracy": table.accuracy.mean(), f"{name}_chance": table.chance.mean()} | by_size
 
 # %% ../../nbs/16_evaluation/04_scores.ipynb #f40a31b5
+@torch.no_grad()
+def _require_window_acts(model: LanguageModel) -> None:
+    if model.built_in:
+        return
+    ids = torch.arange(min(8, model.shape.context), device=model.device)[None] % model.shape.vocab_size
+    logits = []
+    for window in (1, 8):
+        model.set_window(window)
+        logits.append(model(ids)[0])
+    if torch.equal(*logits) and model.shape.attention != "none":
+        raise NeurobenchError(f"window: cannot act here, because {model.shape.attention} does not read span.window")
+
+
 class Evaluation:
     """The tables and scores of one checkpoint on one corpus; `options` are `EvaluationSettings`."""
 
@@ -57,7 +71,9 @@ class Evaluation:
         self.cfg = self.run.config
         self.step = self.run.chosen_step(self.settings.step)
         self.model = self.run.model(self.step, "auto")
-        self.model.window = self.settings.window or self.model.window
+        if self.settings.window:
+            _require_window_acts(self.model)
+            self.model.set_window(self.settings.window)
         if self.settings.include == list(PARTS) and self.cfg.data.is_task and self.corpus.layout.separate:
             parts = [part for part in PARTS if part not in ("needle", "recall")]  # its symbols make no keys or values
             self.settings = self.settings.model_copy(update={"include": parts})

@@ -94,7 +94,9 @@ class EvaluationSettings(Settings):
                 named["task"] = named.get("task", {}) | {name: value}
                 continue
             if name not in cls.model_fields:
-                raise NeurobenchError(f"{key}: an evaluation has no such setting; {suggest(name, cls.model_fields)}")
+                no_task = f", and no task named {str(source)!r} is registered" if source else ""
+                advice = suggest(name, cls.model_fields)
+                raise NeurobenchError(f"{key}: an evaluation has no such setting{no_task}; {advice}")
             if named.setdefault(name, value) != value:
                 raise NeurobenchError(f"{name} is given twice")
         return cls.checked(**named)

@@ -16,8 +16,8 @@ from contextlib import suppress
 
 from ..config.config import Config
 from ..errors import NeurobenchError, suggest
-from ..registry.loaded import loaded_digests
-from ..registry.names import Part, metrics
+from ..registry.loaded import loaded_digests, quoted_names
+from ..registry.names import Part, attentions, banks, metrics, tasks
 from ..registry.plugins import saved_source
 from ..runs.folder import RunFolder
 
@@ -60,8 +60,15 @@ def better_of(metric: str) -> str:
     raise NeurobenchError(f"no metric named {metric!r} (nb.register_metric adds one); {suggest(metric, known)}")
 
 # %% ../../nbs/17_experiments/01_metrics.ipynb #e901aec8
+def _named_by(metric: str) -> list[Part]:
+    """The user's tasks and layers whose names a metric uses, as in `nb.evaluate(run, source="harder")`."""
+    function = metrics[metric].load()
+    own = [(registry, registry.keys() - registry.built_in) for registry in (tasks, banks, attentions)]
+    return [Part(registry, name) for registry, names in own for name in quoted_names(function, sorted(names))]
+
+
 def metric_code(metric: str) -> dict[str, str]:
-    """The `loaded_digests` of a registered metric."""
+    """The `loaded_digests` of a registered metric, and of the tasks and layers that it names."""
     function = metrics[metric].load()
     used = [function.__globals__.get(name) for name in loaded_digests(function)]
     for each in filter(inspect.isfunction, [function, *used]):
@@ -69,13 +76,18 @@ def metric_code(metric: str) -> dict[str, str]:
             if step.opname == "IMPORT_NAME" and step.argval:
                 with suppress(ImportError):  # calling the metric reports it
                     importlib.import_module(step.argval)
-    return loaded_digests(function)
+    digests = loaded_digests(function)
+    for part in _named_by(metric):
+        digests |= {f"{name} of {part}": found for name, found in loaded_digests(part.entry.load()).items()}
+    return digests
 
 # %% ../../nbs/17_experiments/01_metrics.ipynb #681ae472
 def own_source(configs: Iterable[Config], names: Iterable[str | None]) -> str | None:
     """A plugin for the parts of `configs`, and for those of the metrics `names` that are the user's."""
     parts = [part for cfg in configs for part in cfg.parts]
-    return saved_source(parts + [Part(metrics, name) for name in names if name and name in metrics])
+    for metric in (name for name in names if name and name in metrics):
+        parts += [*_named_by(metric), Part(metrics, metric)]
+    return saved_source(parts)
 
 # %% ../../nbs/17_experiments/01_metrics.ipynb #0d2eb400
 def metric_value(metric: str, run: RunFolder) -> float:

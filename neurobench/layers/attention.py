@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import NeurobenchError
 from ..kernels.attention import attend
 from ..kernels.rotary import rotate
-from .layer import Layer, Span, State
+from .layer import Layer, Span, State, incoming, renewed
 
 # %% ../../nbs/06_layers/03_attention.ipynb #d5b21579
 def reach(span: Span) -> Tensor | None:
@@ -53,9 +53,10 @@ class Attention(Layer):
 
         The three inputs and the result are (batch, time, heads, head_dim).
         """
-        seen, state = extend_cache({"keys": key.transpose(1, 2), "values": value.transpose(1, 2)}, state, span)
+        new = {"keys": key.transpose(1, 2), "values": value.transpose(1, 2)}
+        seen, kept = extend_cache(new, incoming(state), span)
         mixed = attend(query.transpose(1, 2), seen["keys"], seen["values"], reach(span), span.window, self.dropout)
-        return mixed.transpose(1, 2), state
+        return mixed.transpose(1, 2), renewed(state, kept)
 
 # %% ../../nbs/06_layers/03_attention.ipynb #91180b75
 class NoAttention(Attention):

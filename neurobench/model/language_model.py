@@ -93,7 +93,7 @@ class LanguageModel(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         shape = self.shape = cfg.model
-        self.window = shape.window  # may be raised for evaluation
+        self.window = shape.window
         with seeded(cfg.train.seed, "embedding"):
             self.embedding = _table(shape.vocab_size, shape)
             self.position_embedding = _table(shape.context, shape) if shape.positions == "learned" else None
@@ -115,6 +115,13 @@ class LanguageModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.embedding.weight.device
+
+    def set_window(self, window: int) -> None:
+        """Let attention see `window` tokens, whether a layer reads that from the span or from its shape."""
+        self.window = window
+        for layer in self.modules():
+            if isinstance(layer, Layer):
+                layer.shape = layer.shape.model_copy(update={"window": window})
 
     def _embed(self, ids: Tensor, span: Span) -> Tensor:
         x = self.embedding(ids)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -23,7 +23,8 @@ from ..config.sections import SLOTS
 from ..errors import NeurobenchError
 from ..kernels.backends import use
 from ..kernels.rotary import Rotary
-from ..layers.layer import Span, State
+from ..layers.attention import Attention
+from ..layers.layer import Span
 from ..layers.linear import GroupedLinear, matrix_flops
 from .block import build_layer, seeded
 from .language_model import LanguageModel
@@ -53,22 +54,25 @@ def count_parameters(model: Config | nn.Module, active: bool = False) -> int:
 def _counted_flops(cfg: Config, slot: str, layer: int, keys: float) -> float:
     """The products of one token's forward pass through a layer, as torch counts them."""
     shape, device = cfg.model, torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    built = build_layer(cfg, slot, layer).to(device).eval()
+    built: Any = build_layer(cfg, slot, layer).to(device).eval()
     rotary = Rotary(shape.head_dim, shape.rope_theta).to(device) if shape.uses_rotary else None
 
-    def run(start: int, tokens: int, state: State) -> tuple[float, State]:
-        position = torch.arange(start, start + tokens, device=device)[None]
-        span = Span(position, None, shape.window, rotary(position) if rotary else None, start > 0, keep_state=True)
-        x = torch.randn(1, tokens, shape.d_model).to(device)
-        with use("reference"), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            carried = built(x, state, span)[1]
-        return counter.get_total_flops() / tokens, carried or {}
+    position = torch.arange(shape.context, device=device)[None]
+    span = Span(position, None, shape.window, rotary(position) if rotary else None, continued=False, keep_state=False)
+    counter = FlopCounterMode(display=False)
+    corrections = []
 
-    with seeded(0, "flops"):
-        before = max(1, round(keys) - 1)
-        whole, _ = run(0, shape.context, {})
-        single, _ = run(before, 1, run(0, before, {})[1])
-    return min(whole, single)
+    def attend(query: Tensor, *rest: Any, **named: Any) -> Any:
+        before = counter.get_total_flops()
+        result = type(built).attend(built, query, *rest, **named)
+        corrections.append(4 * query.numel() * keys - (counter.get_total_flops() - before))
+        return result
+
+    if isinstance(built, Attention):
+        built.attend = attend  # type: ignore[method-assign]
+    with seeded(0, "flops"), use("reference"), sdpa_kernel(SDPBackend.MATH), counter:
+        built(torch.randn(1, shape.context, shape.d_model).to(device), {}, span)
+    return (counter.get_total_flops() + sum(corrections)) / shape.context
 
 
 def step_flops(cfg: Config) -> float:

@@ -151,18 +151,26 @@ def code_of(cfg: Config) -> Code:
     return Code(release(), loaded_layers(cfg), behaviour)
 
 
-def sees_the_future(cfg: Config) -> bool:
-    """Whether later tokens change earlier logits. Such a model beats every honest one."""
-    with suppress(Exception), _repeatable(), torch.no_grad():  # training reports a layer that cannot run
-        model = build_model(_shallow(cfg))
-        _scramble(model)
-        ids, _ = _input(cfg, torch.device("cpu"))
-        half = ids.shape[1] // 2
-        with _repeatable():
-            logits = model.eval()(ids)[0][:, :half]
-        with _repeatable():
-            other = model(torch.cat([ids[:, :half], ids[:, half:].flip(1)], 1))[0][:, :half]
-        return bool((logits - other).abs().max() > 1e-3 * logits.abs().max())
+def sees_the_future(cfg: Config, training: bool = False) -> bool:
+    """Whether later tokens change earlier logits, at the config's depth and context. Such a model beats honest ones."""
+    probe = _shallow(cfg).override({"model.n_layers": cfg.model.n_layers})
+    length = cfg.model.context
+    ids = torch.from_numpy(_stream("ids").randint(_VOCABULARY, size=(1, length)))
+    place = torch.arange(length)[None]
+
+    def leaks(model: LanguageModel, cut: int, reset: Tensor | None) -> bool:
+        logits = []
+        for text in (ids, torch.where(place < cut, ids, (ids + 1) % _VOCABULARY)):
+            with _repeatable(), torch.no_grad():
+                logits.append(model(text, reset=reset)[0][:, :cut])
+        return bool((logits[0] - logits[1]).abs().max() > 1e-3 * logits[0].abs().max())
+
+    for shrink in (_narrow, lambda cfg: cfg):
+        with suppress(Exception), _repeatable():  # training reports a layer that cannot run
+            model = build_model(shrink(probe)).train(training)
+            _scramble(model)
+            cuts = {min(cut, length - 1) for cut in (5, length // 2 + 1, length - 1)}  # none at the end of a chunk
+            return any(leaks(model, cut, reset) for cut in cuts for reset in (None, place == 2))
     return False
 
 # %% ../../nbs/13_trainer/05_behaviour.ipynb #ada0da1f

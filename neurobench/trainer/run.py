@@ -74,7 +74,10 @@ class Run(RunFolder):
             now = Code(then.release, loaded_layers(self.config), behaviour)
             changes = now.changes_since(replace(then, behaviour=logits))
         if changes:
-            way_on = way_on if own else "undo the edit, or train again in another folder"
+            undo = "undo the edit, or train again in another folder"
+            way_on = (
+                f"{undo}. The code as it was, without the modules that it imports, is saved: {way_on}" if own else undo
+            )
             layers = " or ".join(map(str, own or self.config.parts[:1]))
             cause = f"{layers}, or something that it uses, was edited since this run ({'; '.join(changes)})"
             raise NeurobenchError(f"{cause}; {way_on}")

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 import neurobench as nb
 from neurobench import checks
+from neurobench.experiments.metrics import metric_code, own_source
 from neurobench.model.sampling import Decoder
 from neurobench.model.sizing import step_flops
 from neurobench.registry.names import attentions, banks
 from neurobench.registry.plugins import run_source
+from neurobench.trainer.behaviour import sees_the_future
 
 IDS = torch.arange(40).view(2, 20)
 
@@ -147,6 +149,92 @@ def test_each_mixer_is_charged_its_own_operations():
     assert flops_a_token("linear,softmax", 512) == pytest.approx(hybrid)
     register_softmax(mixing_flops=lambda self, keys: 0)
     assert flops_a_token("own", 512) == flops_a_token("own", 64)
+
+
+def register_forward(forward):
+    @nb.register_attention("own")
+    class Own(nb.Attention):
+        def __init__(self, shape, settings):
+            super().__init__(shape, settings)
+            self.project = self.linear(shape.d_model, shape.d_model)
+
+    Own.forward = forward
+
+
+def masked_square(self, x, state, span, window=lambda self: self.shape.window):
+    lag = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
+    return (self.project(x) @ x.mT * ((lag >= 0) & (lag < window(self)))).tanh() @ x, {}
+
+
+def test_a_mixer_in_parallel_form_is_charged_the_square_that_it_computes():
+    register_forward(masked_square)
+    width, layers = 64, 2
+    assert flops_a_token("own", 256) - flops_a_token("none", 256) == 3 * layers * (2 * width**2 + 4 * width * 256)
+
+
+def chained(self, x, state, span):
+    heads = self.project(x)[:, :, None]
+    mixed, state = self.attend(heads, heads, heads, state, span)
+    fast, state = self.recur(x.new_tensor(0.5), mixed[:, :, 0], state, span)
+    slow, state = self.recur(x.new_tensor(0.9), fast.tanh(), state, span, "slow")
+    return slow, state
+
+
+def merged(self, x, state, span):
+    fast, first = self.recur(x.new_tensor(0.5), self.project(x), state, span)
+    slow, second = self.recur(x.new_tensor(0.9), fast.tanh(), state, span, "slow")
+    return slow, first | second
+
+
+@pytest.mark.parametrize("forward", [chained, merged])
+def test_state_survives_several_calls_however_they_are_joined(forward):
+    register_forward(forward)
+    checks.streams(cfg := small(model={"attention": "own"}))
+    model = checks.perturbed_model(cfg)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    state = model(IDS)[2]
+    torch.testing.assert_close(compiled(IDS, state=state)[::2], model(IDS, state=state)[::2])
+
+
+LEAKS = {
+    "deep": lambda self, x, span: self.layer >= 2,
+    "late": lambda self, x, span: (span.position > 128)[..., None],
+    "with resets": lambda self, x, span: span.reset is not None,
+    "in training": lambda self, x, span: self.training,
+}
+
+
+@pytest.mark.parametrize("when", LEAKS)
+def test_a_leak_is_found_wherever_it_hides(when):
+    register_forward(lambda self, x, state, span: (self.project(x + LEAKS[when](self, x, span) * x.roll(-1, 1)), {}))
+    with pytest.raises(checks.ContractError, match="'causal'"):
+        nb.check_attention("own")
+    cfg = nb.Config.load("quick", {"model": {"attention": "own", "n_layers": 3, "context": 256}})
+    assert sees_the_future(cfg) == (when != "in training")  # held-out scores are not made in training
+
+
+def test_an_evaluations_window_acts_on_an_attention_of_ones_own_or_is_refused(tiny, tmp_path):
+    register_forward(masked_square)
+    cfg, options = tiny.override({"model.attention": "own"}), {"include": "none", "progress": False}
+    run = nb.train(cfg, tmp_path / "reads", progress=False)
+    assert nb.evaluate(run, window=1, **options)["loss"] != nb.evaluate(run, window=16, **options)["loss"]
+    register_forward(lambda self, x, state, span: masked_square(self, x, state, span, lambda _: 16))
+    with pytest.raises(nb.NeurobenchError, match="window: cannot act here"):
+        nb.evaluate(nb.train(cfg, tmp_path / "ignores", progress=False), window=1, **options)
+
+
+def test_a_metric_is_known_by_the_tasks_that_it_names_and_the_weights_that_it_uses():
+    task = 'import neurobench as nb\n@nb.register_task("hard")\ndef hard(rng, length=6): ...\n'
+    run_source(task, "hard.py")
+    probe = torch.nn.Linear(1, 1)
+    nb.register_metric("mine", better="lower")(lambda run: probe(nb.evaluate(run, source="hard")["loss"]))
+    codes = [metric_code("mine"), metric_code("mine")]
+    assert task in own_source([], ["mine"])
+    run_source(task.replace("6", "40"), "hard.py")
+    codes.append(metric_code("mine"))
+    torch.nn.init.constant_(probe.weight, 2)
+    codes.append(metric_code("mine"))
+    assert codes[0] == codes[1] != codes[2] != codes[3]
 
 
 def test_a_base_bank_keeps_its_settings():
