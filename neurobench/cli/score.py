@@ -75,7 +75,7 @@ def core(
 # %% ../../nbs/26_cli/03_score.ipynb #fb047521
 @app.command()
 def stats(
-    file: Annotated[Path, typer.Argument(help="A CSV file with the columns arm, seed and one for each metric.")],
+    file: Annotated[Path, typer.Argument(help="A study's folder, or a CSV file with arm, seed and the metrics.")],
     baseline: Annotated[
         str | None, typer.Option(help="The arm to test the others against; default: the first.")
     ] = None,

@@ -1,4 +1,4 @@
-//! What the mechanisms share. The notebooks are in `nbs/05_kernels`.
+//! What the mechanisms share. The notebooks are in `nbs/06_kernels`.
 
 pub mod attention;
 pub mod dropout;

@@ -14,7 +14,6 @@ import pytest
 from helpers import PLUGIN, ROOT, TINY, cli, words
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import parameter_cells
 
 import neurobench as nb
 from neurobench.config.config import parse_assignments
@@ -22,7 +21,7 @@ from neurobench.experiments.compare.arms import design
 from neurobench.experiments.search.history import Search
 from neurobench.experiments.search.settings import stages
 from neurobench.jobs.evaluate import EvaluateJob
-from neurobench.jobs.parameters import NOTEBOOKS, job_class
+from neurobench.jobs.parameters import NOTEBOOKS, SECTIONS, ConfigJob, job_class
 from neurobench.jobs.runner import run_job
 from neurobench.runs.files import portable, without_folders
 from neurobench.site.filing import file_job
@@ -50,10 +49,33 @@ def refiled(name, parameters, folder):
     return job_of(command_for(name, _parameters(json.loads((folder / "done.ipynb").read_text())["cells"])))
 
 
-@pytest.mark.parametrize("name", parameter_cells.JOBS)
+JOBS = sorted(file.name.removesuffix(".ipynb") for file in NOTEBOOKS.iterdir() if file.name.endswith(".ipynb"))
+
+
+def declared_cell(name):
+    """The parameter cell that a job's class calls for."""
+    job = job_class(name)
+    declared = [key for cls in job.__mro__ for key in vars(cls).get("__annotations__", {})]
+    lines = ["from types import SimpleNamespace", ""]
+    for key in sorted(job.model_fields, key=declared.index):
+        field = job.model_fields[key]
+        default = ",".join(field.default) if isinstance(field.default, list) else field.default
+        value = json.dumps(default) if isinstance(default, str) else repr(default)
+        lines.append(f"{key} = {value}  # {field.description}")
+    for section in SECTIONS if issubclass(job, ConfigJob) else ["data"]:
+        lines.append(f"{section} = SimpleNamespace()  # takes `-p {section}.KEY VALUE`")
+    return "\n".join(lines)
+
+
+def stored_cell(name):
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", nbformat.NO_CONVERT)
+    return next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+
+
+@pytest.mark.parametrize("name", JOBS)
 def test_a_notebook_lists_every_parameter_of_its_job(name):
-    _, cell = parameter_cells.read(name)
-    assert cell.source == parameter_cells.parameter_cell(name), "run python tests/jobs/parameter_cells.py"
+    cell = stored_cell(name)
+    assert cell.source == declared_cell(name), f"the cell should be:\n{declared_cell(name)}"
     assert _parameters([cell]).keys() == job_class(name).model_fields.keys()
     import papermill
 

@@ -1,5 +1,5 @@
 //! CaMKII, PP1 and BDNF of each unit, token by token.
-//! `nbs/09_synapses/02_hebbian/02_latch.ipynb` has the equations.
+//! `nbs/10_synapses/02_hebbian/02_latch.ipynb` has the equations.
 
 use crate::kernels::math::sigmoid;
 use crate::kernels::parallel::{Tiling, for_each};

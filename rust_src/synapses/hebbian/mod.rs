@@ -1,4 +1,4 @@
-//! Fast weights. The notebooks are in `nbs/09_synapses/02_hebbian`.
+//! Fast weights. The notebooks are in `nbs/10_synapses/02_hebbian`.
 
 pub mod latch;
 #[cfg(feature = "python")]

@@ -1,4 +1,4 @@
-//! A fast-weight store, read and then written at each token. `nbs/09_synapses/02_hebbian/01_store.ipynb` has the
+//! A fast-weight store, read and then written at each token. `nbs/10_synapses/02_hebbian/01_store.ipynb` has the
 //! equations. A sequence's store fits the first-level cache, so here the plain recurrence is the fastest form.
 
 use crate::kernels::parallel::{Tiling, for_each};

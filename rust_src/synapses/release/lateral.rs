@@ -1,4 +1,4 @@
-//! Lateral inhibition on a block of scores. `nbs/09_synapses/01_release/01_equations.ipynb` has the equations.
+//! Lateral inhibition on a block of scores. `nbs/10_synapses/01_release/01_equations.ipynb` has the equations.
 
 use crate::kernels::attention::Block;
 use crate::kernels::math::{sigmoid, softplus};

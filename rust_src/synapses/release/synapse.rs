@@ -1,5 +1,5 @@
 //! One query's effect on a row of synapses, and the adjoint of that.
-//! `nbs/09_synapses/01_release/01_equations.ipynb` has the equations.
+//! `nbs/10_synapses/01_release/01_equations.ipynb` has the equations.
 
 use crate::kernels::math::{ln, sigmoid, softplus};
 use crate::kernels::vector::{Vector, splat};
