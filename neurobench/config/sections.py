@@ -89,6 +89,7 @@ class ModelConfig(OpenSection):
     vocab_size: int = setting(8192, "Vocabulary; BPE aims for it, and a run records its tokenizer's", ge=2, le=2**24)
     context: int = setting(256, "Tokens in a training sequence", ge=1, le=2**24)
     window: int = setting(None, "Tokens that attention sees, its own included; default: `context`", ge=1, le=2**24)
+    conv: int = setting(0, "Taps of a short causal convolution before each attention and bank", ge=0, le=64, off=0)
     dropout: float = setting(0.1, "On the embedding, attention weights and output, and neurons", ge=0, lt=1, off=0)
     positions: Literal["rope", "learned"] = setting("rope", "Rotary, or a learned table of `context` rows")
     rope_theta: float = setting(
@@ -124,6 +125,8 @@ class ModelConfig(OpenSection):
     def _derive_and_check(self) -> Self:
         derived = {"n_kv_heads": self.n_heads, "d_hidden": 4 * self.d_model, "window": self.context}
         vars(self).update({name: value for name, value in derived.items() if getattr(self, name) is None})
+        if self.conv == 1:
+            raise ValueError("model.conv: one tap sees no earlier token; use 2 or more, or 0 for none")
         for slot in SLOTS:
             if (length := len(self.pattern(slot))) > self.n_layers:
                 raise ValueError(f"model.{slot} names {length} layers, but model.n_layers is {self.n_layers}")

@@ -36,7 +36,7 @@ class _Norm(FirstOrder):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        blocks = math.ceil(x.shape[:-1].numel() / _FAST["rust"].NORM_ROWS)
+        blocks = math.ceil(x.shape[:-1].numel() / _FAST["rust"].BLOCK_ROWS)
         grad_x, grad_weight = x.new_empty(x.shape), x.new_empty(blocks, len(weight))
         _FAST["rust"].norm_backward(as_rows(x), weight, EPSILON, as_rows(grad), as_rows(grad_x), grad_weight)
         return grad_x, grad_weight.sum(0)

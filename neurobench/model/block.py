@@ -8,7 +8,7 @@ __all__ = ['GENERATOR', 'seeded', 'build_layer', 'gather', 'Block']
 # %% ../../nbs/12_model/01_block.ipynb #a8babe02
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..config.config import Config
 from ..config.sections import SLOTS
+from ..kernels.conv import CausalConv
 from ..kernels.norm import RMSNorm
 from ..layers.attention import NoAttention
 from ..layers.layer import Layer, Output, Span, State, within
@@ -43,15 +44,16 @@ def build_layer(cfg: Config, slot: str, layer: int) -> Layer:
             grow_matrices(built, shape.automaton_rule)
         return built
 
-# %% ../../nbs/12_model/01_block.ipynb #645caa22
-def gather(hidden: Tensor, parts: Mapping[str, Output]) -> Output:
-    """One output for a module, from those of its children."""
-
-    def merged(field: str) -> dict[str, Tensor]:
-        named = {path: getattr(part, field) or {} for path, part in parts.items()}
-        return {f"{path}.{key}": value for path, values in named.items() for key, value in values.items()}
-
-    return Output(hidden, merged("state"), merged("losses"), merged("statistics"))
+# %% ../../nbs/12_model/01_block.ipynb #122b959c
+def gather(hidden: Tensor, parts: Iterable[tuple[str, Output]]) -> Output:
+    """One output for a module, from those of its children, each after the prefix of its keys."""
+    state: State = {}
+    losses: State = {}
+    statistics: State = {}
+    for prefix, part in parts:
+        for merged, own in ((state, part.state), (losses, part.losses), (statistics, part.statistics)):
+            merged.update({prefix + key: value for key, value in (own or {}).items()})
+    return Output(hidden, state, losses, statistics)
 
 # %% ../../nbs/12_model/01_block.ipynb #bcd09c3f
 def _gained(x: Tensor, gain: Tensor | None) -> Tensor:
@@ -69,16 +71,24 @@ class Block(nn.Module):
                 self.add_module(f"{slot}_norm", RMSNorm(cfg.model.d_model))
                 self.add_module(slot, built)
                 self.slots.append(slot)
+                if cfg.model.conv:
+                    with seeded(cfg.train.seed, f"{slot} conv {layer}"):
+                        self.add_module(f"{slot}_conv", CausalConv(cfg.model.d_model, cfg.model.conv))
 
     def branch(self, slot: str, x: Tensor, state: State, span: Span) -> Output:
-        """What the layer in `slot` adds to the stream `x`; `state` is the block's."""
-        normed = _gained(getattr(self, f"{slot}_norm")(x), span.gains.get("input"))
-        output = Output(*getattr(self, slot)(normed, within(slot, state), span))
-        return Output(_gained(output.hidden, span.gains.get("output")), *output[1:])
+        """What the layer in `slot` adds to the stream `x`. The keys of `state` and of the result are the block's."""
+        x = getattr(self, f"{slot}_norm")(x)
+        parts = []
+        if self.shape.conv:
+            x, latest = getattr(self, f"{slot}_conv")(x, state.get(f"{slot}_conv.inputs"), span.position)
+            parts.append((f"{slot}_conv.", Output(x, {"inputs": latest})))
+        output = Output(*getattr(self, slot)(_gained(x, span.gains.get("input")), within(slot, state), span))
+        return gather(_gained(output.hidden, span.gains.get("output")), [*parts, (f"{slot}.", output)])
 
     def forward(self, x: Tensor, state: State, span: Span) -> Output:
-        outputs = {}
+        parts = []
         for slot in self.slots:
-            outputs[slot] = self.branch(slot, x, state, span)
-            x = x + outputs[slot].hidden
-        return gather(x, outputs)
+            output = self.branch(slot, x, state, span)
+            parts.append(("", output))
+            x = x + output.hidden
+        return gather(x, parts)

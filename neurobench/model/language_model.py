@@ -137,12 +137,12 @@ class LanguageModel(nn.Module):
         if shape.reversible and shape.rebuild_activations and _can_recompute(self.blocks) and not tapped(self):
             return without_activations(self.blocks, x, state, span)
         recompute = shape.gradient_checkpointing and _can_recompute(self.blocks)
-        outputs = {}
+        outputs = []
         for layer, block in enumerate(self.blocks):
             run = partial(_checkpointed, block) if recompute else block
-            path = f"blocks.{layer}"
-            outputs[path] = run(x, within(path, state), span)
-            x = outputs[path].hidden
+            output = run(x, within(f"blocks.{layer}", state), span)
+            outputs.append((f"blocks.{layer}.", output))
+            x = output.hidden
         return gather(x, outputs)
 
     def inner(

@@ -48,11 +48,12 @@ class ReversibleBlock(Block):
 
     def forward(self, x: Tensor, state: State, span: Span) -> Output:
         a, b = x.unbind()
-        outputs = {}
+        parts = []
         for slot in self.slots:
-            outputs[slot] = self.branch(slot, b, state, span)
-            a, b = b, a + outputs[slot].hidden
-        return gather(torch.stack([a, b]), outputs)
+            output = self.branch(slot, b, state, span)
+            parts.append(("", output))
+            a, b = b, a + output.hidden
+        return gather(torch.stack([a, b]), parts)
 
 # %% ../../nbs/12_model/02_reversible.ipynb #2de4ffb1
 def _as_now(x: Tensor) -> Callable[[], AbstractContextManager[None]]:
@@ -124,7 +125,7 @@ def without_activations(blocks: Iterable[Any], streams: Tensor, state: State, sp
     if torch.compiler.is_compiling():
         return torch.compiler.disable(without_activations)(blocks, streams, state, span)
     a, b = streams.detach()
-    tape, outputs = [], {}
+    tape, outputs = [], []
     for layer, block in enumerate(blocks):
         weights = [weight for weight in block.parameters() if weight.requires_grad]
         for slot in block.slots:
@@ -132,7 +133,7 @@ def without_activations(blocks: Iterable[Any], streams: Tensor, state: State, sp
             tape.append((branch, _as_now(b), weights))
             output = _unsaved(branch, b, span.keep_state)
             a, b = b, a + output.hidden
-            outputs[f"blocks.{layer}.{slot}"] = output._replace(hidden=a.new_empty(0))
+            outputs.append((f"blocks.{layer}.", output._replace(hidden=a.new_empty(0))))
     last, carried, losses, statistics = gather(torch.stack([a, b]), outputs)
     last, *tied = _Rebuilt.apply(tape, [last, *(losses or {}).values()], streams, *_weights_on(tape))
     return Output(last, carried, dict(zip(losses or {}, tied, strict=True)), statistics)

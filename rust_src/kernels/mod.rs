@@ -1,6 +1,7 @@
 //! What the mechanisms share. The notebooks are in `nbs/06_kernels`.
 
 pub mod attention;
+pub mod conv;
 pub mod dropout;
 pub mod grouped;
 pub mod loss;

@@ -1,7 +1,7 @@
 //! The bindings of the shared kernels.
 
 use super::attention::Given;
-use super::{dropout, grouped, loss, matmul, norm, parallel, rotary, scan, softmax};
+use super::{conv, dropout, grouped, loss, matmul, norm, parallel, rotary, scan, softmax};
 use crate::python::*;
 use std::iter::repeat;
 
@@ -13,6 +13,8 @@ export!(
     copy_to_rows,
     norm_forward,
     norm_backward,
+    conv_forward,
+    conv_backward,
     rotate,
     cross_entropy,
     grouped_forward,
@@ -20,7 +22,7 @@ export!(
     attention_forward,
     attention_backward
 );
-export!(NORM_ROWS = parallel::ROWS);
+export!(BLOCK_ROWS = parallel::ROWS);
 
 #[pyfunction]
 fn scan_forward(
@@ -193,5 +195,50 @@ attention_function! {
         let mut grads: [Out4<T>; 3] = [grad_query.extract()?, grad_key.extract()?, grad_value.extract()?];
         let grads = grads.each_mut().map(Out4::as_array_mut);
         py.detach(|| attention.backward((&given, 0), grads, repeat(()), softmax::backward, threads));
+    }
+}
+
+#[pyfunction]
+fn conv_forward(
+    py: Python,
+    x: In3<f32>,
+    weight: In2<f32>,
+    earlier: In3<f32>,
+    position: In2<i64>,
+    mut out: Out2<f32>,
+    threads: usize,
+) {
+    let (given, out) = (conv_of(&x, &weight, &earlier, &position), out.as_array_mut());
+    py.detach(|| conv::forward(&given, out, threads));
+}
+
+#[pyfunction]
+fn conv_backward(
+    py: Python,
+    x: In3<f32>,
+    weight: In2<f32>,
+    earlier: In3<f32>,
+    position: In2<i64>,
+    grad: In2<f32>,
+    mut grad_x: Out2<f32>,
+    mut grad_weight: Out2<f32>,
+    threads: usize,
+) {
+    let (given, grad) = (conv_of(&x, &weight, &earlier, &position), grad.as_array());
+    let (grad_x, grad_weight) = (grad_x.as_array_mut(), grad_weight.as_array_mut());
+    py.detach(|| conv::backward(&given, grad, grad_x, grad_weight, threads));
+}
+
+fn conv_of<'a>(
+    x: &'a In3<f32>,
+    weight: &'a In2<f32>,
+    earlier: &'a In3<f32>,
+    position: &'a In2<i64>,
+) -> conv::Conv<'a> {
+    conv::Conv {
+        x: x.as_array(),
+        weight: weight.as_array(),
+        earlier: earlier.as_array(),
+        position: position.as_array(),
     }
 }
