@@ -3,7 +3,7 @@
 use crate::kernels::parallel::{ROWS, for_rows};
 use crate::kernels::vector::{LANES, load, load_all, row, row_mut, splat, store, store_all};
 use fearless_simd::{Level, dispatch, prelude::*};
-use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, s};
+use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, Axis};
 
 /// Tokens are numbered through the batch, as the rows of the output are.
 pub struct Conv<'a> {
@@ -15,21 +15,24 @@ pub struct Conv<'a> {
 
 impl<'a> Conv<'a> {
     /// The sequence of a token, and its place in that.
+    #[inline(always)]
     fn locate(&self, token: usize) -> (usize, usize) {
         (token / self.x.dim().1, token % self.x.dim().1)
     }
 
-    /// Whether the token `lag` before this one is in the same document.
-    fn reaches(&self, sequence: usize, t: usize, lag: usize) -> bool {
-        self.position[[sequence % self.position.nrows(), t]] >= lag as i64
+    /// How many taps, from the token at `t` backwards, stay within its document.
+    #[inline(always)]
+    fn taps(&self, sequence: usize, t: usize) -> usize {
+        let position = self.position[[sequence.min(self.position.nrows() - 1), t]];
+        (position + 1).clamp(0, self.weight.nrows() as i64) as usize
     }
 
     /// The input `lag` tokens before `t`.
+    #[inline(always)]
     fn input(&self, sequence: usize, t: usize, lag: usize) -> &'a [f32] {
-        match t.checked_sub(lag) {
-            Some(at) => row(self.x.slice_move(s![sequence, at, ..])),
-            None => row(self.earlier.slice_move(s![sequence, self.earlier.dim().1 + t - lag, ..])),
-        }
+        let (from, at) =
+            if lag <= t { (self.x, t - lag) } else { (self.earlier, self.earlier.dim().1 + t - lag) };
+        row(from.index_axis_move(Axis(0), sequence).index_axis_move(Axis(0), at))
     }
 }
 
@@ -42,9 +45,8 @@ pub fn forward(conv: &Conv, out: ArrayViewMut2<f32>, threads: usize) {
             for (token, out) in tokens.zip(out.rows_mut()) {
                 let (sequence, t) = conv.locate(token);
                 let (own, out) = (conv.input(sequence, t, 0), row_mut(out));
-                let lags = (0..weights.len()).filter(|&lag| conv.reaches(sequence, t, lag));
                 taps.clear();
-                taps.extend(lags.map(|lag| (&weights[lag], conv.input(sequence, t, lag))));
+                taps.extend((0..conv.taps(sequence, t)).map(|lag| (&weights[lag], conv.input(sequence, t, lag))));
                 for i in 0..vectors {
                     let mut sum = load(simd, own, i);
                     for (weight, input) in &taps {
@@ -76,13 +78,13 @@ pub fn backward(
             for (token, grad_x) in tokens.zip(grad_x.rows_mut()) {
                 let (sequence, t) = conv.locate(token);
                 let (own, grad_x) = (row(grad.row(token)), row_mut(grad_x));
-                for lag in (0..weights.len()).filter(|&lag| conv.reaches(sequence, t, lag)) {
+                for (lag, sums) in sums.iter_mut().enumerate().take(conv.taps(sequence, t)) {
                     let input = conv.input(sequence, t, lag);
-                    for (i, sum) in sums[lag].iter_mut().enumerate() {
+                    for (i, sum) in sums.iter_mut().enumerate() {
                         *sum = load(simd, own, i).mul_add(load(simd, input, i), *sum);
                     }
                 }
-                let lags = (0..weights.len().min(time - t)).filter(|&lag| conv.reaches(sequence, t + lag, lag));
+                let lags = (0..weights.len().min(time - t)).filter(|&lag| lag < conv.taps(sequence, t + lag));
                 readers.clear();
                 readers.extend(lags.map(|lag| (&weights[lag], row(grad.row(token + lag)))));
                 for i in 0..vectors {

@@ -235,7 +235,7 @@ def test_an_arm_of_nearly_its_controls_size_keeps_that_width(tiny):
 def test_evaluations_are_tested_where_both_arms_have_them(tiny, tmp_path):
     arms = {"experts": {"model.bank": "moe"}, "twin": {"model.bank": "moe"}, "dense": {}}
     study = compare(tiny, arms, 1, tmp_path, evaluate={"include": "experts", "tokens": 256})
-    assert study.runs["twin", 42].path == study.runs["experts", 42].path and study.timing["runs"] == 4
+    assert study.runs["twin", 42].path == study.runs["experts", 42].path and study.timing["runs"] == 2
     assert (
         study.results.expert_gini[0]
         == nb.evaluate(study.runs["twin", 42], include="experts", tokens=256)["expert_gini"]

@@ -96,7 +96,7 @@ def test_a_layer_whose_operations_cannot_be_counted_is_not_called_matched(tiny, 
     @nb.register_attention("whole")
     class Whole(nb.Attention):
         def forward(self, x, state, span):
-            return x[:, [*range(self.shape.context)]], state
+            return x[[1]], state  # it takes no batch of one
 
     with pytest.raises(nb.NeurobenchError, match="match=flops: arm 'whole' fails when its operations are counted"):
         compare(tiny, ["softmax", "whole"], 1, tmp_path, match="flops")

@@ -251,9 +251,7 @@ def test_empty_slots_cost_no_products_and_sizes_count_what_a_token_meets():
             learn(learner_of(cfg), 1)
         found = [event for event in profile.events() if event.name in ("aten::mm", "aten::baddbmm", "aten::bmm")]
         return [
-            event.flops
-            for event in found
-            if any("grouped" in name or "GroupedLinear" in name for name in callers(event))
+            event.flops for event in found if any("grouped" in name or "GroupedMuon" in name for name in callers(event))
         ]
 
     def callers(event):
